@@ -1,0 +1,1 @@
+"""Derives findings, moves and costs from a record."""

@@ -1,0 +1,1 @@
+"""The public functions and classes, which join the engine to the views."""

@@ -1,0 +1,74 @@
+"""``explain`` and ``compare``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+
+from shardbook.analysis.findings import checked_codes
+from shardbook.api import showing
+from shardbook.api.picture import Picture
+from shardbook.api.report import Report
+from shardbook.engine import ragged
+from shardbook.engine.functions import trace_function
+from shardbook.engine.runner import Options, Run
+from shardbook.model.errors import ShardbookError
+from shardbook.model.hardware import parse_target
+from shardbook.views import output
+from shardbook.views.comparison import comparison_document
+
+
+def explain(
+    fn: Callable[..., Any],
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    target: str | None = None,
+    ignore: str | Iterable[str] = (),
+    allow_divergent: bool = False,
+) -> Report:
+    """The report of any function, jitted or not.
+
+    >>> shardbook.explain(train_step, params, batch)
+    >>> shardbook.explain(train_step, param_shapes, batch_shape, target="v5e:16x16")
+
+    It runs the function once, on copies of anything that it donates or changes. If an argument
+    is a ``ShapeDtypeStruct``, or there is a ``target``, it only compiles. ``kwargs`` go to the
+    function. ``ignore`` silences findings by code. ``allow_divergent`` runs a collective that
+    only some devices may reach.
+    """
+    if not callable(fn):
+        raise ShardbookError(
+            f"explain needs a function first, not a {type(fn).__name__}.\nWrite explain(fn, *args), or draw(x) for an array."
+        )
+    chosen, codes = None if target is None else parse_target(target), checked_codes(ignore)
+    ragged.install()
+    program = trace_function(fn, args, kwargs or {})
+    options = Options(
+        plan=any(isinstance(item.value, jax.ShapeDtypeStruct) for item in program.inputs),
+        target=chosen,
+        allow_divergent=allow_divergent,
+        ignore=codes,
+        progress=output.progress,
+    )
+    run = Run(program, options, getattr(fn, "__name__", type(fn).__name__))
+    record = run.execute()
+    showing.flush()
+    return Report(record, run.readers(record))
+
+
+def compare(*reports: Report, **named: Report) -> Picture:
+    """Reports side by side: memory, bytes per axis, estimated time and findings.
+
+    >>> shardbook.compare(data_parallel=first, fsdp=second)
+    """
+    columns = {f"#{number}": report for number, report in enumerate(reports, 1)} | named
+    if not columns or not all(isinstance(report, Report) for report in columns.values()):
+        kinds = ", ".join(type(report).__name__ for report in columns.values()) or "nothing"
+        raise ShardbookError(
+            f"compare takes reports, but got {kinds}.\nMake them with explain() or last()."
+        )
+    return Picture(
+        comparison_document(list(columns), [report._record for report in columns.values()])
+    )

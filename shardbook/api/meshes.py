@@ -1,0 +1,50 @@
+"""``setup`` and ``mesh``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from jax.sharding import Mesh
+
+from shardbook.engine import devices as engine
+from shardbook.engine import ragged
+from shardbook.model.errors import ShardbookError
+
+
+def setup(devices: int = 8) -> None:
+    """Simulate CPU devices, and let ``jax.lax.ragged_all_to_all`` run on them.
+
+    >>> shardbook.setup(devices=16)
+
+    This is what ``%load_ext shardbook`` does to JAX. It is safe to repeat, never lowers the
+    count, and keeps a count that you set yourself.
+    """
+    engine.simulate(devices, required=False)
+    engine.start_backend()
+    ragged.install()
+    if devices > engine.DEFAULT_SIMULATED and not engine.count_set_by_user():
+        engine.simulate(devices, required=True)
+
+
+def mesh(
+    axes: Mapping[str, int] | None = None,
+    /,
+    *,
+    explicit: bool = False,
+    platform: str | None = None,
+    **sizes: int,
+) -> Mesh:
+    """A ``jax.sharding.Mesh``, on accelerators if there are enough, else on simulated CPUs.
+
+    >>> shardbook.mesh(x=4, y=2)
+    >>> shardbook.mesh({"data": -1}, explicit=True)
+
+    One size may be -1. Axes are Auto unless ``explicit``.
+    """
+    if axes is not None and not isinstance(axes, Mapping):
+        raise ShardbookError(
+            f"mesh takes sizes by name, not {axes!r}.\nWrite mesh(x=4, y=2) or mesh({{'x': 4}})."
+        )
+    for axis in set(axes or ()) & set(sizes):
+        raise ShardbookError(f"Axis {axis} is given twice.\nGive each axis once.")
+    return engine.make_mesh({**(axes or {}), **sizes}, explicit=explicit, platform=platform)

@@ -1,0 +1,138 @@
+"""``Report``: what one cell or function did."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from shardbook.analysis import cost
+from shardbook.api.picture import Picture
+from shardbook.model.errors import ShardbookError
+from shardbook.model.hardware import parse_target
+from shardbook.model.record import Record
+from shardbook.model.serialize import record_to_dict
+from shardbook.views import movement, output
+from shardbook.views import report as pages
+from shardbook.views.document import Document, to_text
+from shardbook.views.exchange import ExchangeView
+
+
+class Entry(dict[str, Any]):
+    """One item of a report. Its keys are attributes too: ``entry.kind`` is ``entry["kind"]``."""
+
+    def __getattr__(self, key: str) -> Any:
+        if key not in self:
+            raise AttributeError(key)
+        return self[key]
+
+
+class Report(Picture):
+    """The arrays, communication, memory and findings of a cell or function.
+
+    >>> report = shardbook.explain(train_step, params, batch)
+    >>> [c.kind for c in report.collectives]
+    ['all-reduce']
+
+    It keeps no device array alive.
+    """
+
+    __module__ = "shardbook"
+    _suffixes = (*Picture._suffixes, ".json")
+
+    def __init__(self, record: Record, readers: Any = None) -> None:
+        self._record, self._readers = record, readers or {}
+
+    @cached_property
+    def _document(self) -> Document:  # type: ignore[override]
+        return pages.answer(self._record)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON. ``save("name.json")`` writes it."""
+        return record_to_dict(self._record)
+
+    def _entries(self, key: str) -> list[Entry]:
+        return list(map(Entry, self.to_dict()[key]))
+
+    @property
+    def values(self) -> list[Entry]:
+        return self._entries("values")
+
+    @property
+    def collectives(self) -> list[Entry]:
+        return self._entries("collectives")
+
+    @property
+    def exchanges(self) -> list[Entry]:
+        return self._entries("exchanges")
+
+    @property
+    def findings(self) -> list[Entry]:
+        return self._entries("findings")
+
+    @property
+    def memory(self) -> Entry | None:
+        """Bytes per device; None if the compiler refused the program."""
+        memory = self.to_dict()["memory"]
+        return memory and Entry(memory)
+
+    @property
+    def code(self) -> str:
+        """A cell as plain JAX, ready to paste. Empty for ``explain``."""
+        return self._record.code
+
+    def estimate(self, target: str) -> Report:
+        """This report with estimated times on ``target``. Nothing is compiled again."""
+        record = self._record
+        if not record.compiled:
+            raise ShardbookError(
+                "This program's collectives are unknown, so nothing can be estimated."
+            )
+        return Report(
+            replace(record, estimate=cost.estimate(record, parse_target(target))), self._readers
+        )
+
+    def draw_collective(self, number: int = 0) -> Picture:
+        """The data-movement diagram of ``collectives[number]``."""
+        collective = _item(self._record.collectives, number, "collective")
+        runs = [n for n, e in enumerate(self._record.exchanges) if e.site == collective.site]
+        return (
+            self.draw_exchange(runs[0])
+            if runs
+            else Picture(movement.collective_document(collective))
+        )
+
+    def draw_exchange(self, number: int = 0) -> Picture:
+        """The diagram of ``exchanges[number]``."""
+        exchange = _item(self._record.exchanges, number, "exchange")
+
+        def live() -> Any:
+            from shardbook.views.panels import exchange_widget
+
+            return exchange_widget([exchange])
+
+        return Picture(ExchangeView(exchange).document(), live)
+
+    def text(self) -> str:
+        return to_text(pages.in_full(self._record))
+
+    def _as_text_file(self, suffix: str) -> str:
+        if suffix == ".json":
+            return json.dumps(self.to_dict(), ensure_ascii=False) + "\n"
+        return super()._as_text_file(suffix)
+
+    def _ipython_display_(self, what_if: Callable[[], Any] | None = None) -> None:
+        def live() -> Any:
+            from shardbook.views.panels import report_widget
+
+            return report_widget(self._record, self._readers, what_if)
+
+        output.publish(self._document, self.text(), live)
+
+
+def _item(items: tuple[Any, ...], number: int, noun: str) -> Any:
+    if not isinstance(number, int) or not -len(items) <= number < len(items):
+        raise ShardbookError(f"There is no {noun} {number!r}: this report has {len(items)}.")
+    return items[number]

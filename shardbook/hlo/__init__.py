@@ -1,0 +1,1 @@
+"""Reads the compiler's text."""

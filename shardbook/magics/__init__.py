@@ -1,0 +1,1 @@
+"""Signature parsing and IPython glue."""

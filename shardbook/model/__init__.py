@@ -1,0 +1,1 @@
+"""Frozen plain data: layouts, transfers, collectives, findings and the record of a run."""

@@ -1,0 +1,96 @@
+"""A device mesh as plain data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from shardbook.model.units import plural
+
+
+@dataclass(frozen=True)
+class MeshInfo:
+    """Devices under named axes. With no axes it is a bare list of devices."""
+
+    axes: tuple[str, ...]
+    sizes: tuple[int, ...]
+    devices: tuple[int, ...]
+    """Ids in row-major order. They need not be 0…n−1."""
+    explicit: tuple[str, ...] = ()
+    platform: str = "cpu"
+    processes: tuple[int, ...] = ()
+    """Each device's process; empty when there is only one."""
+    chips: tuple[tuple[int, ...], ...] = ()
+    """Each TPU's coordinates in its torus."""
+
+    @property
+    def shape(self) -> dict[str, int]:
+        return dict(zip(self.axes, self.sizes))
+
+    @cached_property
+    def position(self) -> dict[int, int]:
+        return {device: index for index, device in enumerate(self.devices)}
+
+    def size(self, axes: Iterable[str]) -> int:
+        return math.prod(self.sizes[self.axes.index(axis)] for axis in axes)
+
+    def coordinates(self, device: int) -> dict[str, int]:
+        rest, found = self.position[device], []
+        for size in reversed(self.sizes):
+            rest, index = divmod(rest, size)
+            found.append(index)
+        return dict(zip(self.axes, reversed(found)))
+
+    def process(self, device: int) -> int | None:
+        return self.processes[self.position[device]] if self.processes else None
+
+    def describe_device(self, device: int) -> str:
+        facts = [f"{axis}={index}" for axis, index in self.coordinates(device).items()]
+        if self.processes:
+            facts.append(f"process {self.process(device)}")
+        return f"device {device}" + (f" ({', '.join(facts)})" if facts else "")
+
+    def arranged(self, axes: Sequence[str]) -> np.ndarray:
+        """Device ids as a matrix: a row for each combination of ``axes``, the first major."""
+        order = [self.axes.index(axis) for axis in axes]
+        order += [index for index in range(len(self.axes)) if index not in order]
+        grid = np.reshape(self.devices, self.sizes).transpose(order)
+        return grid.reshape(self.size(axes), -1)
+
+    def groups(self, axes: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+        """The sets of devices that a collective over ``axes`` joins."""
+        return tuple(map(tuple, self.arranged(axes).T.tolist()))
+
+    def axes_spanned(self, groups: Iterable[Sequence[int]]) -> tuple[str, ...]:
+        """The axes along which the members of some group differ."""
+        if not self.axes:
+            return ()
+        members = [self.position[device] for group in groups for device in group]
+        leaders = [self.position[group[0]] for group in groups for _ in group]
+        if not members:
+            return ()
+        pairs = zip(np.unravel_index(members, self.sizes), np.unravel_index(leaders, self.sizes))
+        return tuple(axis for axis, (a, b) in zip(self.axes, pairs) if (a != b).any())
+
+    @property
+    def axis_types(self) -> str:
+        if not self.explicit:
+            return "Auto"
+        if self.explicit == self.axes:
+            return "Explicit"
+        return f"Explicit {', '.join(self.explicit)}, others Auto"
+
+    def describe(self) -> str:
+        simulated = self.platform == "cpu" and len(self.devices) > max(1, len(set(self.processes)))
+        kind = "simulated CPU" if simulated else self.platform.upper()
+        parts = [plural(len(self.devices), f"{kind} device" if self.platform else "device")]
+        if self.processes:
+            parts.append(plural(len(set(self.processes)), "process", "processes"))
+        if self.axes:
+            shape = " ".join(f"{axis}={size}" for axis, size in self.shape.items())
+            parts = [f"mesh {shape}", self.axis_types, *parts]
+        return " · ".join(parts)

@@ -1,0 +1,193 @@
+"""All that one compilation and run showed. It holds no device arrays."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from shardbook.model.exchange import Exchange
+from shardbook.model.hardware import Estimate
+from shardbook.model.layout import Layout, Spec
+from shardbook.model.mesh import MeshInfo
+from shardbook.model.notation import variable_of
+from shardbook.model.source import Source
+
+KINDS = (
+    "all-gather",
+    "all-reduce",
+    "reduce-scatter",
+    "all-to-all",
+    "collective-permute",
+    "ragged-all-to-all",
+)
+
+FINDING_CODES = (
+    "full-gather",
+    "replicated",
+    "layout-drift",
+    "rematerialization",
+    "collective-in-loop",
+    "hidden-psum",
+    "replicas-differ",
+    "same-key",
+    "mismatch",
+    "ragged-size-mismatch",
+    "ragged-bounds",
+    "ragged-overlap",
+    "divergent-collective",
+    "does-not-fit",
+    "compiler-refused",
+    "unreadable-hlo",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """A value inside ``shard_map``, as each device holds it."""
+
+    mesh: MeshInfo
+    manual: tuple[str, ...]
+    corners: dict[int, np.ndarray] = field(default_factory=dict)
+    """The leading corner of each device's block."""
+
+
+@dataclass(frozen=True)
+class Value:
+    name: str
+    role: str
+    line: int | None
+    dtype: str
+    shape: tuple[int, ...]
+    """Global, except in a ``shard_map`` intermediate, where it is the block's."""
+    layout: Layout | None = None
+    blocks: Blocks | None = None
+    varying: tuple[str, ...] | None = None
+    removed: bool = False
+    remark: str = ""
+    tied: tuple[str, ...] = ()
+    """The values that ``shard_alike`` gave the same sharding."""
+    requested: Spec | None = None
+    """The spec that the user asked for, in the signature or by a constraint."""
+    reads_inputs: bool = True
+    state_of: str | None = None
+    """The input that this output replaces at the next step."""
+
+    @property
+    def variable(self) -> str:
+        return variable_of(self.name)
+
+
+@dataclass(frozen=True)
+class Collective:
+    kind: str
+    axes: tuple[str, ...]
+    groups: tuple[tuple[int, ...], ...]
+    shape: tuple[int, ...]
+    dtype: str
+    itemsize: float
+    count: int | None
+    source: Source = Source()
+    name: str = ""
+    written: bool = False
+    backward: bool = False
+    in_loop: bool = False
+    pairs: tuple[tuple[int, int], ...] = ()
+    whole: bool = False
+    """An all-gather whose result is the entire array."""
+    consumer: str = ""
+    """The JAX primitive that needed it; ``output`` if only the result's sharding did."""
+    remark: str = ""
+    ragged_bytes: int | None = None
+    site: int | None = None
+    """Pairs a ragged all-to-all with its exchanges."""
+
+    @property
+    def group_size(self) -> int:
+        return max(map(len, self.groups), default=0)
+
+    @property
+    def result_bytes(self) -> int:
+        return math.ceil(math.prod(self.shape) * self.itemsize)
+
+    @property
+    def bytes_sent(self) -> int | None:
+        """Per device for one execution, by the ring algorithm."""
+        if self.kind == "ragged-all-to-all":
+            return self.ragged_bytes
+        n, size = self.group_size, self.result_bytes
+        if self.kind == "collective-permute":
+            return size
+        if self.kind not in KINDS or not n:
+            return None
+        return size * (n - 1) * {"all-reduce": 2, "reduce-scatter": n}.get(self.kind, 1) // n
+
+    @property
+    def total_bytes(self) -> int:
+        """Over all executions; a lower bound where the count or the size is unknown."""
+        return (self.bytes_sent or 0) * (1 if self.count is None else self.count)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.count is not None and self.bytes_sent is not None
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    name: str
+    line: int | None
+    message: str
+    fix: str = ""
+    cost_bytes: int | None = None
+    severity: str = "warning"
+    """``note`` (often deliberate), ``warning`` or ``error`` (undefined or wrong results)."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes per device."""
+
+    arguments: int
+    outputs: int
+    temporaries: int
+    aliased: int = 0
+    capacity: int | None = None
+
+    @property
+    def total(self) -> int:
+        return self.arguments + self.outputs + self.temporaries - self.aliased
+
+
+@dataclass(frozen=True)
+class Record:
+    title: str
+    mesh: MeshInfo
+    compiler: str
+    """Such as ``XLA for CPU``."""
+    jax_version: str
+    ran: bool
+    values: tuple[Value, ...] = ()
+    collectives: tuple[Collective, ...] = ()
+    exchanges: tuple[Exchange, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    memory: Memory | None = None
+    flops: int | None = None
+    """Matrix-multiplication work per device."""
+    estimate: Estimate | None = None
+    lines: tuple[str, ...] = ()
+    """The cell's source, with the magic line first."""
+    code: str = ""
+    remarks: tuple[str, ...] = ()
+    compiled: bool = True
+    """False if the compiler refused, or its text was unreadable: the collectives are unknown."""
+
+    def with_role(self, role: str) -> list[Value]:
+        return [value for value in self.values if value.role == role]
+
+    def bytes_by_axes(self) -> dict[tuple[str, ...], int]:
+        totals: dict[tuple[str, ...], int] = {}
+        for collective in self.collectives:
+            totals[collective.axes] = totals.get(collective.axes, 0) + collective.total_bytes
+        return totals

@@ -1,0 +1,95 @@
+"""A record as JSON. These keys are released: add to them, never change them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from shardbook.model import notation
+from shardbook.model.exchange import ARRAY_NAMES, Exchange
+from shardbook.model.record import Collective, Record, Value
+
+FORMAT = 1
+Json = dict[str, Any]
+
+
+def value_to_dict(value: Value) -> Json:
+    layout = value.layout
+    per_device = value.blocks is not None and layout is None
+    shard_shape = layout.shard_shape if layout else value.shape if per_device else None
+    named = layout is not None and layout.spec is not None
+    return {
+        "name": value.name,
+        "role": value.role,
+        "line": value.line,
+        "shape": None if per_device else list(value.shape),
+        "dtype": value.dtype,
+        "spec": [list(axes) for axes in layout.spec or ()] if layout and named else None,
+        "shard_shape": None if shard_shape is None else list(shard_shape),
+        "varying": None if value.varying is None else list(value.varying),
+        "unreduced": list(layout.unreduced) if layout else [],
+        "type": notation.jax_type(layout) if layout and named else None,
+        "xla": notation.xla_annotation(layout) if layout and layout.mesh else None,
+        "removed": value.removed,
+        "tied": list(value.tied),
+    }
+
+
+def collective_to_dict(collective: Collective, seconds: float | None) -> Json:
+    entry = {
+        "kind": collective.kind,
+        "axes": list(collective.axes),
+        "groups": [list(group) for group in collective.groups],
+        "shape": list(collective.shape),
+        "dtype": collective.dtype,
+        "count": collective.count,
+        "bytes_sent": collective.bytes_sent,
+        "line": collective.source.line,
+        "file": collective.source.file or None,
+        "name": collective.name or None,
+        "origin": "written" if collective.written else "compiler",
+        "backward": collective.backward,
+        "estimated_seconds": seconds,
+    }
+    if collective.kind == "collective-permute":
+        entry["pairs"] = [list(pair) for pair in collective.pairs]
+    return entry
+
+
+def exchange_to_dict(exchange: Exchange) -> Json:
+    keys = ("src", "dst", "src_offset", "dst_offset", "size")
+    return {
+        "line": exchange.source.line,
+        "transfers": [dict(zip(keys, transfer)) for transfer in exchange.transfers],
+        "backward": exchange.backward,
+        "iteration": exchange.iteration,
+        "devices": list(exchange.devices),
+        **{name: exchange.arguments[:, i].tolist() for i, name in enumerate(ARRAY_NAMES)},
+    }
+
+
+def record_to_dict(record: Record) -> Json:
+    memory, estimate = record.memory, record.estimate
+    seconds = estimate.each if estimate else (None,) * len(record.collectives)
+    finding_keys = ("code", "name", "line", "message", "fix", "cost_bytes", "severity")
+    memory_keys = ("arguments", "outputs", "temporaries", "aliased", "total", "capacity")
+    return {
+        "format": FORMAT,
+        "mesh": record.mesh.shape,
+        "compiler": f"{record.compiler}, JAX {record.jax_version}",
+        "ran": record.ran,
+        "values": list(map(value_to_dict, record.values)),
+        "collectives": list(map(collective_to_dict, record.collectives, seconds)),
+        "exchanges": list(map(exchange_to_dict, record.exchanges)),
+        "findings": [{key: getattr(f, key) for key in finding_keys} for f in record.findings],
+        "memory": memory and {key: getattr(memory, key) for key in memory_keys},
+        "estimate": estimate
+        and {
+            "target": str(estimate.target),
+            "communication_seconds": estimate.communication,
+            "compute_seconds": estimate.compute,
+            "step_seconds": estimate.step,
+            "bound": estimate.bound,
+            "complete": estimate.complete,
+            "source": estimate.target.hardware.source,
+        },
+    }

@@ -1,0 +1,22 @@
+"""A place in the user's code."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Source:
+    line: int | None = None
+    """In a cell, the cell's own line, with the magic as line 1."""
+    text: str = ""
+    file: str = ""
+    """Empty for the cell itself."""
+    via: str = ""
+    """The line of a helper function, when the cell's line only calls it."""
+
+    @property
+    def where(self) -> str:
+        if self.line is None:
+            return "no line"
+        return f"line {self.line}" + (f" of {self.file}" if self.file else "")

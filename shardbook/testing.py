@@ -1,0 +1,136 @@
+"""Regression checks for your own tests. They fail with a table of what was found."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from jax.sharding import NamedSharding
+
+from shardbook.api.drawing import array_leaves, described
+from shardbook.api.explaining import explain
+from shardbook.api.report import Report
+from shardbook.engine import layouts, specs
+from shardbook.model import notation
+from shardbook.model.errors import ShardbookError, did_you_mean
+from shardbook.model.record import KINDS
+from shardbook.model.units import format_bytes, some_of
+from shardbook.views.document import Table, to_text
+from shardbook.views.report import communication
+
+__all__ = ["assert_collectives", "assert_sharding"]
+
+
+def _names(given: str | Iterable[str]) -> set[str]:
+    return {given} if isinstance(given, str) else set(given)
+
+
+def assert_collectives(
+    subject: Any,
+    *args: Any,
+    kinds: str | Iterable[str] | None = None,
+    axes: str | Iterable[str] | None = None,
+    counts: Mapping[str, int] | None = None,
+    max_bytes: int | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> Report:
+    """Check a program's communication, and return its report.
+
+    >>> assert_collectives(step, params, batch, kinds=["all-reduce"], axes=["data"], max_bytes=4096)
+
+    ``subject`` is a ``Report``, or a function to ``explain`` with ``args`` and ``kwargs``.
+    ``kinds`` and ``axes`` are exactly those that occur; ``kinds=[]`` means no communication.
+    ``counts`` gives, for the kinds that it names, how many arrays move, counting through loops.
+    ``max_bytes`` is a budget for all that one device sends.
+    """
+    __tracebackhide__ = True
+    if kinds is axes is counts is max_bytes is None:
+        raise ShardbookError(
+            "assert_collectives has nothing to check.\nGive kinds, axes, counts or max_bytes; kinds=[] means no communication."
+        )
+    for kind in sorted((_names(kinds or ()) | set(counts or ())) - {*KINDS, "unknown"}):
+        raise ShardbookError(
+            f"There is no collective called {kind}.{did_you_mean(kind, KINDS)}\nThe kinds are {', '.join(KINDS)}."
+        )
+    report = subject if isinstance(subject, Report) else explain(subject, *args, kwargs=kwargs)
+    found = report._record.collectives
+    problems: list[Sequence[str]] = (
+        [] if report._record.compiled else [("compiler", "readable", "not")]
+    )
+    for what, wanted, seen in (
+        ("kinds", kinds, {c.kind for c in found}),
+        ("axes", axes, {a for c in found for a in c.axes}),
+    ):
+        if wanted is not None and _names(wanted) != seen:
+            problems.append(
+                (what, *(", ".join(sorted(names)) or "none" for names in (_names(wanted), seen)))
+            )
+    runs: Counter[str] = Counter()
+    for collective in found:
+        runs[collective.kind] += collective.count or 0
+    for kind, count in (counts or {}).items():
+        unknown = any(c.kind == kind and c.count is None for c in found)
+        if unknown or runs[kind] != count:
+            problems.append(
+                (f"{kind} count", str(count), "unknown" if unknown else str(runs[kind]))
+            )
+    total, exact = sum(c.total_bytes for c in found), all(c.is_exact for c in found)
+    if max_bytes is not None and (total > max_bytes or not exact):
+        problems.append(
+            (
+                "bytes per device",
+                f"at most {max_bytes:,}",
+                f"{total:,} ({format_bytes(total)})" if exact else "unknown",
+            )
+        )
+    if problems:
+        tables = (
+            to_text([Table(("", "expected", "found"), problems)]),
+            to_text(communication(report._record, None)),
+        )
+        raise AssertionError("The communication is not as expected.\n\n" + "\n\n".join(tables))
+    return report
+
+
+def assert_sharding(x: Any, expected: Any) -> None:
+    """Check that every array of ``x`` is placed as ``expected``.
+
+    >>> assert_sharding(params, {"w": P(None, "model"), "b": P()})
+
+    ``expected`` is a spec, a ``NamedSharding``, or a pytree prefix of them. Placements are
+    compared, not spellings: ``P("x")`` matches ``P("x", None)``.
+    """
+    __tracebackhide__ = True
+    leaves = array_leaves("x", x, "assert_sharding")
+    meshes = [node.mesh for node in specs.spec_nodes(expected) if isinstance(node, NamedSharding)]
+    rows, wrong = [], []
+    for leaf, spec in zip(leaves, specs.specs_for("x", leaves, expected)):
+        layout, plain = described(leaf).layout, layouts.plain_spec(spec)
+        assert layout
+        mesh = layouts.mesh_info(meshes[0]) if meshes else layout.mesh
+        fits = (
+            mesh
+            and len(plain) <= len(layout.shape)
+            and {a for axes in plain for a in axes} <= set(mesh.axes)
+        )
+        if not (
+            mesh
+            and mesh.axes
+            and fits
+            and layouts.with_partition_spec(layout, spec, mesh).same_placement(layout)
+        ):
+            wrong.append(leaf.name)
+            rows.append(
+                (
+                    leaf.name,
+                    notation.array_type(layout.dtype, layout.shape),
+                    notation.spec_as_python(plain),
+                    notation.placement(layout),
+                )
+            )
+    if wrong:
+        table = to_text([Table(("array", "type", "expected", "found"), rows)])
+        raise AssertionError(
+            f"{some_of(wrong)}: not sharded as expected{' on that mesh' * bool(meshes)}.\n\n{table}"
+        )

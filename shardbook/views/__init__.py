@@ -1,0 +1,1 @@
+"""Turns the model into text, SVG, matplotlib figures and widgets."""
