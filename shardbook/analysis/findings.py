@@ -69,6 +69,9 @@ def _full_gathers(record: Record) -> Iterator[Finding]:
     gathers = [
         c for c in record.collectives if c.kind == "all-gather" and c.whole and not c.written
     ]
+    # The gather behind a constraint that was not honoured is that finding's to explain.
+    explained = {value.line for value in record.values if _is_unhonoured(value)}
+    gathers = [c for c in gathers if not (c.consumer in _ASKS and c.source.line in explained)]
     inputs = {value.name for value in record.with_role("input")}
     weights = [
         c for c in gathers

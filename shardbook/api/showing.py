@@ -16,7 +16,7 @@ import jax.numpy as jnp
 
 from shardbook.api.drawing import array_leaves, arrays_picture, described
 from shardbook.engine import show as engine
-from shardbook.engine import taps, trees
+from shardbook.engine import trees
 from shardbook.model.record import Value
 from shardbook.views import output
 from shardbook.views.document import Paragraph
@@ -56,7 +56,7 @@ def show(x: T, name: str | None = None, cotangent: bool = False) -> T:
     tap = engine.Show(
         names, line, engine.loop_trips(), engine.tracks_varying(), sink=_receive, order=next(_order)
     )
-    taps.tap_p.bind(*map(jnp.asarray, arrays), tap=tap)
+    engine.look_at(list(map(jnp.asarray, arrays)), tap)
     if not cotangent:
         return x
     floats, skeleton = trees.split({label: x}, lambda leaf: _is_differentiable(leaf.value))

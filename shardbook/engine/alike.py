@@ -8,11 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend import core
-from jax.extend.mlir.dialects import sdy
+from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding
 
 from shardbook.engine.layouts import plain_spec
+from shardbook.engine.taps import is_constant
 from shardbook.model.errors import ShardbookError
 
 alike_p = core.Primitive("shardbook_shard_alike")
@@ -24,6 +25,8 @@ _group_ids = itertools.count(1 << 20)
 
 
 def _lower(ctx: Any, x: Any, y: Any) -> tuple[Any, Any]:
+    # The compiler copies a constant for each of its uses, and only one copy would be in the group.
+    x, y = (stablehlo.OptimizationBarrierOp([v]).result if is_constant(v) else v for v in (x, y))
     group = next(_group_ids)
     sdy.ShardingGroupOp(x, group)
     sdy.ShardingGroupOp(y, group)

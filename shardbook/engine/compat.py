@@ -19,6 +19,9 @@ VERSION: tuple[int, ...] = jax.__version_info__
 RAGGED_RULES_NEED_MENDING = VERSION < (0, 12)
 """Earlier gradient and vmap rules ignore groups, and miscount rows beside empty slices."""
 
+AXIS_NAMES_MUST_BE_ASCII = VERSION < (0, 12, 1)
+"""XLA aborts the process on any other."""
+
 CPU_MAY_HAVE_RAGGED = VERSION > (0, 12, 1)
 
 

@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from shardbook.engine import jaxprs, native_log, taps
 from shardbook.engine.program import Program
 
 _MOST_CACHED = 32
+_UNCACHEABLE = "<uncacheable>"
 _cache: OrderedDict[Any, Compiled] = OrderedDict()
 _current_callbacks: list[Callable[..., Any]] = []
 
@@ -59,15 +61,16 @@ class Variant:
 
         def relayed(equation: Any) -> list[Any]:
             name, params = equation.primitive.name, equation.params
-            if name == "inspect_sharding":
-                outline.append(uuid.uuid4().hex)  # It speaks only while compiling.
-            elif name == "debug_print" or taps.tap_of(equation):
+            if name == "debug_print" or taps.is_ours(equation):
                 outline.append(repr(params))
+            elif name == "inspect_sharding":
+                outline.append(_UNCACHEABLE)  # It speaks only while compiling.
             elif callable(params.get("callback")):
                 callbacks.append(params["callback"])
                 return [equation.replace(params={**params, "callback": _Relay(len(callbacks) - 1)})]
             return [equation]
 
+        outline += map(_identify, [*program.constants.values(), *jaxprs.constants(jaxpr)])
         jitted = program.jitted(jaxprs.rewrite(jaxpr, relayed), results=results)
         return cls(program, jitted, callbacks, " ".join(outline))
 
@@ -78,14 +81,21 @@ class Variant:
         program = self.program
         with self.in_mesh():
             lowered = self.jitted.lower(*program.abstract_arguments())
-        devices = [item.sharding for item in program.inputs], program.mesh, jax.devices()[0]
-        return compile_lowered(lowered, program, (self.outline, devices), inspect=inspect)
+        devices = *(item.sharding for item in program.inputs), program.mesh, jax.devices()[0]
+        return compile_lowered(lowered, program, self.outline, devices, inspect=inspect)
 
     def run(self, compiled: Compiled, arguments: list[Any]) -> list[Any]:
         with self.in_mesh(), _relaying(self.callbacks):
             results = jax.block_until_ready(compiled.executable(*arguments))
             jax.effects_barrier()
         return results
+
+
+def _identify(constant: Any) -> str:
+    """Newer JAX leaves large constants out of the text, and keeps them in the executable."""
+    if isinstance(constant, jax.Array):
+        return _UNCACHEABLE  # The cache would keep it alive.
+    return hashlib.sha1(np.asarray(constant).tobytes()).hexdigest()
 
 
 @contextmanager
@@ -97,23 +107,22 @@ def _relaying(callbacks: list[Callable[..., Any]]) -> Iterator[None]:
         _current_callbacks.clear()
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
-
-
-def compile_lowered(lowered: Any, program: Program, context: Any, *, inspect: bool) -> Compiled:
+def compile_lowered(
+    lowered: Any, program: Program, outline: str, devices: Any, *, inspect: bool
+) -> Compiled:
     """Keyed on the program's text, so a rerun is never stale, and never compiles twice."""
-    options = program.compiler_options
-    digest = hashlib.sha256(lowered.as_text().encode()).digest()
-    key = digest, _frozen(context), repr(options), inspect
+    digest = hashlib.sha256((lowered.as_text() + outline).encode()).digest()
+    key = digest, devices, inspect
     if key not in _cache:
         several = program.mesh is not None and program.mesh.size > 1
-        compiled = _compile(lowered, options, dump=inspect and several)
+        compiled = _compile(lowered, {}, dump=inspect and several)
         persistent = jax.config.values["jax_compilation_cache_dir"]
         if inspect and several and persistent and not compiled.partitioned:
             # JAX's disk cache answered, so no pass ran. A made-up pass name makes it miss.
-            miss = {**options, "xla_disable_hlo_passes": uuid.uuid4().hex}
+            miss = {"xla_disable_hlo_passes": uuid.uuid4().hex}
             compiled = _compile(lowered, miss, dump=True)
+        if _UNCACHEABLE in outline:
+            return compiled
         _cache[key] = compiled
         if len(_cache) > _MOST_CACHED:
             _cache.popitem(last=False)

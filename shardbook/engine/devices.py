@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
-from shardbook.engine import libtpu
+from shardbook.engine import compat, libtpu
 from shardbook.model.errors import ShardbookError, did_you_mean
 
 MOST_SIMULATED = 1024
@@ -94,6 +94,16 @@ def _is_whole(size: Any) -> bool:
     return isinstance(size, numbers.Integral) and not isinstance(size, bool)
 
 
+def require_compilable(axis: str) -> None:
+    """XLA mishandles these names, mostly by aborting."""
+    foreign = compat.AXIS_NAMES_MUST_BE_ASCII and not axis.isascii()
+    if foreign or not axis.isprintable() or re.search(r"['\"\\]", axis):
+        raise ShardbookError(
+            f"JAX {jax.__version__} cannot compile for an axis called {axis!r}.\n"
+            "Name it with ASCII letters, and without quotes or backslashes."
+        )
+
+
 def make_mesh(sizes: Mapping[str, int], *, explicit: bool, platform: str | None) -> Mesh:
     text = " ".join(f"{axis}={size}" for axis, size in sizes.items())
     if not sizes:
@@ -101,6 +111,7 @@ def make_mesh(sizes: Mapping[str, int], *, explicit: bool, platform: str | None)
     for axis, size in sizes.items():
         if not isinstance(axis, str) or not axis:
             raise ShardbookError(f"Axis names are strings, as in x=4; got {axis!r}.")
+        require_compilable(axis)
         if not _is_whole(size) or (size < 1 and size != -1):
             raise ShardbookError(
                 f"Axis {axis} has size {size!r}. Give a whole number from 1, or -1 for the rest."

@@ -121,11 +121,6 @@ def trace_function(
     )
     with jax_errors.explained(known.axis_names if known else ()):
         closed = jax.make_jaxpr(call)(*(abstract(item.value, item.sharding) for item in inputs))
-    options = (
-        dict(closed.jaxpr.eqns[0].params.get("compiler_options_kvs", ()))
-        if closed.jaxpr.eqns
-        else {}
-    )
     closed = _open_jit(closed, inputs, outputs)
     shardings = [item.sharding for item in (*inputs, *outputs)]  # type: ignore[attr-defined]
     mesh = next(
@@ -134,6 +129,5 @@ def trace_function(
     program = Program.build(
         closed, inputs, outputs, mesh, lambda value: Input("", value, baked=True)
     )
-    program.compiler_options = options
     state.link_state(program)
     return program

@@ -33,9 +33,16 @@ def _where(error: Exception, cell_file: str | None) -> str:
     return f"On {source.where}: {source.text}\n" if source.line else ""
 
 
+def _collective_in(error: Exception) -> str | None:
+    """The one that raised. JAX may have moved its own frames to the error's cause."""
+    stacks = (error.__traceback__, getattr(error.__cause__, "__traceback__", None))
+    codes = (frame.f_code for stack in stacks for frame, _ in traceback.walk_tb(stack))
+    called = (code.co_name for code in codes if sites.is_framework(code.co_filename))
+    return next(filter(_COLLECTIVE.match, called), None)
+
+
 def _unbound_axis(error: Exception, axis: str, axes: Sequence[str], kind: str | None) -> str:
-    called = (frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
-    function = next(filter(_COLLECTIVE.match, called), "a collective such as psum")
+    function = _collective_in(error) or "a collective such as psum"
     if axes and axis not in axes:
         return (
             f"{function} names axis {axis}, but the mesh has no such axis."
@@ -55,6 +62,16 @@ def _explanation(error: Exception, axes: Sequence[str], kind: str | None) -> str
     said = "JAX says: " + " ".join(text.split("\n\n")[0].split())[:400]
     if unbound := re.search(r"unbound axis name:? ([^\s.]+)", text):
         return _unbound_axis(error, unbound[1], axes, kind)
+    # 0.7.2 trips over a bad axis name before it checks it.
+    if not_manual := re.search(r"should be of type `Manual`. Got axis: (\S+)", text):
+        return _unbound_axis(error, not_manual[1], axes, kind)
+    if isinstance(error, KeyError) and _collective_in(error):
+        return _unbound_axis(error, str(error.args[0]), axes, kind)
+    if "`compiler_options` can only be passed" in text:
+        return (
+            "shardbook compiles the function itself, and cannot read a jit's compiler_options.\n"
+            "Give it the function jitted without them."
+        )
     if "carry" in text and re.search("varying manual axes|manual axis types?|pvary|pcast", text):
         types = re.findall(r"has type (\S+?)[,.]?(?:\s|$)", text)[:2]
         names = re.findall(r"\{(?:V:)?\(?([^{}()]+)\)?\}", " ".join(types))
@@ -65,7 +82,7 @@ def _explanation(error: Exception, axes: Sequence[str], kind: str | None) -> str
             f"alike, usually at the start: {compat.spell_vary('initial', repr(varying or tuple(axes)))}."
         )
     if "out_specs" in text and re.search("statically inferred|could not infer|varying", text):
-        named = re.search(r"mesh ax[ie]s \{?'?([^\s',}]+)", text)
+        named = re.search(r"(?:and not|mesh ax[ie]s) \{?'?([^\s',{}]+)", text)
         along = [named[1]] if named and named[1] in axes else list(axes) or ["axis"]
         return (
             "A shard_map's out_specs call a result replicated, but it can differ between devices."

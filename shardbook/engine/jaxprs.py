@@ -89,6 +89,16 @@ def walk(jaxpr: Any) -> Iterator[Any]:
                 stack.append(iter(body.eqns))
 
 
+def constants(jaxpr: Any) -> Iterator[Any]:
+    """The arrays that are written into its equations, or that its inner jaxprs close over."""
+    atoms = list(jaxpr.outvars)
+    for equation in walk(jaxpr):
+        atoms += [*equation.invars, *(atom for body in bodies(equation) for atom in body.outvars)]
+        for body in (*equation.params.values(), *equation.params.get("branches", ())):
+            yield from getattr(body, "consts", ()) if _is_jaxpr(body) else ()
+    yield from (atom.val for atom in atoms if not is_variable(atom) and atom.aval.shape)
+
+
 def collective_axes(equation: Any) -> tuple[str, ...]:
     axes = equation.params.get("axis_name", equation.params.get("axes", ()))
     axes = axes if isinstance(axes, tuple | list) else (axes,)

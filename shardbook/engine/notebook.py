@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shardbook.engine import compat, devices, guard, jax_errors, layouts, specs, state, trees
@@ -97,7 +98,8 @@ class BoundCell:
         def constant(value: Any) -> Input:
             """An array that a closure or an object held is an argument like any other."""
             if not isinstance(value, jax.Array):
-                return Input("", value, baked=True)
+                # A copy, so that no executable keeps JAX's own narrowed one alive.
+                return Input("", np.array(value), baked=True)
             spec = specs.own_spec(Leaf("captured", (), value), mesh, strict=False)
             return Input(next(captured), value, NamedSharding(mesh, spec), optional=True)
 
@@ -175,6 +177,12 @@ def _mesh_of_inputs(cell: Cell, leaves: list[Leaf]) -> Mesh:
     raise ShardbookError("There is no mesh yet.\nRun %mesh first, as in: %mesh x=4 y=2")
 
 
+def _uncached(value: Any) -> Any:
+    """JAX remembers a 64-bit array's narrowed copy by identity, and misses changes in place."""
+    narrowed = type(value) is np.ndarray and value.dtype.kind in "fiuc" and value.itemsize >= 8
+    return value.view() if narrowed else value
+
+
 def bind(
     cell: Cell, namespace: dict[str, Any], mesh: Mesh | None
 ) -> tuple[BoundCell, guard.Snapshot]:
@@ -202,7 +210,7 @@ def bind(
             else isinstance(leaf.value, jax.Array | jax.ShapeDtypeStruct)
         )
 
-    values = {name: namespace[name] for name in reach.names}
+    values = {name: _uncached(namespace[name]) for name in reach.names}
     traced = {n: v for n, v in values.items() if any(map(is_traced, trees.leaves_of(n, v)))}
     for name in cell.inputs:
         if name not in traced and trees.leaves_of(name, values[name]):

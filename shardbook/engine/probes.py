@@ -55,16 +55,13 @@ class _Arguments(taps.Tap):
 
 
 def without_taps(jaxpr: Any) -> Any:
-    return jaxprs.rewrite(jaxpr, lambda equation: [] if taps.tap_of(equation) else [equation])
+    return jaxprs.rewrite(jaxpr, lambda equation: [] if taps.is_ours(equation) else [equation])
 
 
 def without_prints(jaxpr: Any) -> Any:
     def silent(equation: Any) -> list[Any]:
-        return (
-            []
-            if equation.primitive.name in jaxprs.CALLBACKS and not equation.outvars
-            else [equation]
-        )
+        prints = equation.primitive.name in jaxprs.CALLBACKS and not equation.outvars
+        return [] if prints and not taps.is_ours(equation) else [equation]
 
     return jaxprs.rewrite(jaxpr, silent)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -48,7 +48,6 @@ class Program:
     mesh: Mesh | None
     constants: dict[Any, Any]
     cell_file: str | None = None
-    compiler_options: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def build(

@@ -11,7 +11,16 @@ import jax
 from jax.sharding import NamedSharding
 
 from shardbook.analysis import compiler_messages, cost, findings, ragged
-from shardbook.engine import compare_runs, jaxprs, layouts, limits, previews, probes, targets
+from shardbook.engine import (
+    compare_runs,
+    devices,
+    jaxprs,
+    layouts,
+    limits,
+    previews,
+    probes,
+    targets,
+)
 from shardbook.engine.communication import Communication
 from shardbook.engine.compiler import Compiled, Variant
 from shardbook.engine.hazards import Hazards
@@ -51,6 +60,8 @@ class Run:
         self.outputs: list[Any] = []
 
         mesh, target = program.mesh, options.target
+        for axis in mesh.axis_names if mesh else ():
+            devices.require_compilable(str(axis))
         if target:
             target.require_chips(mesh.size if mesh else 1)
         self._tpu_mesh = None
@@ -168,7 +179,11 @@ class Run:
     def _as_written(self, variable: Any, item: Any, array: Any) -> Any:
         """The compiler drops trailing Nones and axes of size 1. A constraint's spelling is kept."""
         site = self._program.sites.producer.get(variable) if jaxprs.is_variable(variable) else None
-        wanted = site.equation.params.get("sharding") if site else None
+        wanted = (
+            site.equation.params["sharding"]
+            if site and site.primitive == "sharding_constraint"
+            else None
+        )
         mesh = self._program.mesh
         if item.asked or not isinstance(wanted, NamedSharding) or not self._program.cell_file:
             return array

@@ -67,7 +67,7 @@ class Show(taps.Tap):
 
     def _lower_sharded(self, ctx: Any, operands: Sequence[Any]) -> None:
         avals, shardings = ctx.avals_in, {}
-        constant = list(map(_is_constant, operands))
+        constant = list(map(taps.is_constant, operands))
 
         def describe(number: int) -> Value:
             name, aval = self.names[number], avals[number]
@@ -129,17 +129,6 @@ _CONSTANT = (
     "It is made from constants alone, so the compiler builds it wherever it is used, with that "
     "use's sharding."
 )
-
-
-def _is_constant(value: Any) -> bool:
-    """Whether an MLIR value depends on no argument and no constraint."""
-    pending, budget = [value], 64
-    while pending and (budget := budget - 1):
-        owner = pending.pop().owner
-        if not hasattr(owner, "operands") or str(owner.operation.name).startswith("sdy."):
-            return False
-        pending += owner.operands
-    return not pending
 
 
 @dataclass(eq=False)
@@ -226,3 +215,10 @@ ad.deflinear2(_watch_p, _show_cotangent)
 
 def watch_cotangent(value: Any, show: Show) -> Any:
     return _watch_p.bind(value, tap=show)
+
+
+def look_at(arrays: Sequence[Any], show: Show) -> None:
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        tracer = next(array for array in arrays if isinstance(array, jax.core.Tracer))
+        jax.debug.inspect_array_sharding(tracer, callback=taps.need_devices)
+    taps.tap_p.bind(*arrays, tap=show)

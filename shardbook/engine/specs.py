@@ -75,7 +75,11 @@ def specs_for(name: str, leaves: Sequence[Leaf], written: Any) -> list[Partition
     )
     by_path = {plain_path(path): (path, node) for path, node in found}
     # A spec of None or () may stand beside an empty subtree.
-    unused = {key for key, (_, node) in by_path.items() if key and node not in (None, ())}
+    unused = {
+        key
+        for key, (_, node) in by_path.items()
+        if key and not (node is None or (type(node) is tuple and not node))
+    }
     specs, missing = [], []
     for leaf in leaves:
         plain = plain_path(leaf.path)

@@ -67,6 +67,15 @@ def tap_of(equation: Any) -> Tap | None:
     return equation.params["tap"] if equation.primitive is tap_p else None
 
 
+def need_devices(_: Any) -> None:
+    """JAX tells lowering rules the devices only if it finds an ``inspect_array_sharding`` in the
+    trace. A tap that will inspect puts one there, with this as its callback."""
+
+
+def is_ours(equation: Any) -> bool:
+    return equation.primitive is tap_p or equation.params.get("callback") is need_devices
+
+
 def tapping(like: Any, values: Sequence[Any], tap: Tap) -> Any:
     """An equation that taps ``values``, in the context of the equation ``like``."""
     return like.replace(
@@ -76,6 +85,17 @@ def tapping(like: Any, values: Sequence[Any], tap: Tap) -> Any:
         params={"tap": tap},
         effects=jaxprs.debug_effects(),
     )
+
+
+def is_constant(value: Any) -> bool:
+    """Whether an MLIR value depends on no argument and no constraint."""
+    pending, budget = [value], 64
+    while pending and (budget := budget - 1):
+        owner = pending.pop().owner
+        if not hasattr(owner, "operands") or str(owner.operation.name).startswith("sdy."):
+            return False
+        pending += owner.operands
+    return not pending
 
 
 def lower_python(ctx: Any, function: Callable[..., Any], *values: Any) -> None:
@@ -93,7 +113,7 @@ class _ToHost(Tap):
     receive: Callable[..., None]
 
     def lower(self, ctx: Any, *values: Any) -> None:
-        def deliver(position: Any, *arrays: Any) -> None:
+        def deliver(position: Any, _anchor: Any, *arrays: Any) -> None:
             self.receive(int(position), *map(np.array, arrays))
 
         def call(*tracers: Any) -> None:
@@ -116,9 +136,12 @@ def send_to_host(receive: Callable[..., None], *values: Any) -> None:
         tap_p.bind(*blocks, tap=_ToHost(receive))
         return ()
 
+    # The compiler dissolves a shard_map that uses no operand, so it always gets one.
+    anchor = jax.numpy.zeros(1)
     if not rest:
-        send(*values)
+        send(anchor, *values)
         return
     if AxisType.Explicit in rest.values():
         values = jax.sharding.reshard(values, PartitionSpec())
-    jax.shard_map(send, in_specs=PartitionSpec(), out_specs=(), axis_names=set(rest))(*values)
+    mapped = jax.shard_map(send, in_specs=PartitionSpec(), out_specs=(), axis_names=set(rest))
+    mapped(anchor, *values)

@@ -74,4 +74,4 @@ def compile_for(variant: Variant, tpu_mesh: Mesh) -> Compiled:
                 for a in arguments
             )
         )
-    return compiler.compile_lowered(lowered, program, (variant.outline, tpu_mesh), inspect=True)
+    return compiler.compile_lowered(lowered, program, variant.outline, tpu_mesh, inspect=True)

@@ -92,7 +92,8 @@ class Values:
             params["out_shardings"][number], NamedSharding
         ):
             return self._requested(jaxprs.bodies(site.equation)[0].outvars[number])
-        options = (params.get("sharding"), params.get("dst_sharding"), params.get("out_sharding"))
+        constraint = params["sharding"] if site.primitive == "sharding_constraint" else None
+        options = (constraint, params.get("dst_sharding"), params.get("out_sharding"))
         for sharding in (*params.get("out_shardings", ())[number : number + 1], *options):
             if isinstance(sharding, NamedSharding):
                 return layouts.plain_spec(sharding.spec, variable.aval.ndim)

@@ -1,0 +1,38 @@
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+from support import Notebook
+
+import shardbook
+from shardbook.api import session, showing
+
+
+@pytest.fixture(scope="session", autouse=True)
+def devices():
+    shardbook.setup()
+
+
+@pytest.fixture
+def mesh():
+    return shardbook.mesh(x=4, y=2)
+
+
+@pytest.fixture
+def bare_nb(monkeypatch):
+    """A notebook with no mesh. Afterwards there is no shell, as in a script."""
+    session.current_mesh = session.last_report = None
+    showing._runs.clear()
+    monkeypatch.setattr(InteractiveShell, "_instance", getattr(Notebook, "kept", None))
+    notebook = Notebook()
+    Notebook.kept = notebook.shell
+    yield notebook
+    notebook.shell.reset()
+    session.current_mesh = None
+
+
+@pytest.fixture
+def nb(bare_nb):
+    bare_nb.run(
+        "%mesh x=4 y=2",
+        "a = np.arange(32, dtype='float32').reshape(8, 4)\nb = np.arange(16, dtype='float32').reshape(4, 4)",
+    )
+    return bare_nb

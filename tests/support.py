@@ -1,0 +1,148 @@
+"""Helpers that several test modules share."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import jax
+import numpy as np
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.utils.capture import capture_output
+from traitlets.config import Config
+
+import shardbook
+
+ROOT = Path(__file__).parents[1]
+PRELUDE = "import jax, jax.numpy as jnp, numpy as np, shardbook\nfrom jax import lax\nP = jax.P\n"
+
+
+def cases(name):
+    return json.loads((ROOT / "tests" / "cases" / f"{name}.json").read_text())
+
+
+class Notebook:
+    """A real IPython shell that raises what a cell raises."""
+
+    def __init__(self):
+        self.shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
+        self.shell.reset()
+        self.run("%reload_ext shardbook\n" + PRELUDE)
+
+    def run(self, *cells):
+        for cell in cells:
+            with capture_output() as self.captured:
+                hook, self.shell.displayhook.write_format_data = (
+                    self.shell.displayhook.write_format_data,
+                    lambda *_: None,
+                )
+                result = self.shell.run_cell(textwrap.dedent(cell).strip("\n"), store_history=True)
+                self.shell.displayhook.write_format_data = hook
+            result.raise_error()
+        return result.result
+
+    def report(self, *cells):
+        self.run(*cells)
+        return shardbook.last()
+
+    @property
+    def pictures(self):
+        texts = (output.data.get("text/plain") for output in self.captured.outputs)
+        return [text for text in texts if text]
+
+    @property
+    def widget(self):
+        """The newest live picture."""
+        from shardbook.views import output
+
+        return output._live[-1][1]
+
+    def __getitem__(self, name):
+        return self.shell.user_ns[name]
+
+    def __setitem__(self, name, value):
+        self.shell.user_ns[name] = value
+
+    def __contains__(self, name):
+        return name in self.shell.user_ns
+
+
+def descendants(widget):
+    yield widget
+    for child in getattr(widget, "children", ()):
+        yield from descendants(child)
+
+
+def controls(widget, description):
+    return [w for w in descendants(widget) if getattr(w, "description", None) == description]
+
+
+def choose(dropdown, label):
+    dropdown.label = label
+
+
+def html_of(widget):
+    return "".join(w.value for w in descendants(widget) if type(w).__name__ == "HTML")
+
+
+def put(array, mesh, *spec):
+    return jax.device_put(array, jax.NamedSharding(mesh, jax.P(*spec)))
+
+
+def arange(*shape):
+    return np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+
+
+def is_sharded(array, mesh, *spec):
+    return array.sharding.is_equivalent_to(jax.NamedSharding(mesh, jax.P(*spec)), array.ndim)
+
+
+def codes(report):
+    return [finding.code for finding in report.findings]
+
+
+_compilations = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, *_, **__: _compilations.append(event) if "backend_compile" in event else None
+)
+
+
+@contextlib.contextmanager
+def counting_compilations():
+    """Gives a function that says how many XLA compilations have run since."""
+    start = len(_compilations)
+    yield lambda: len(_compilations) - start
+
+
+def run_python(code, timeout=240, **environment):
+    """For whatever resets the backend or may abort the process. Gives its stdout."""
+    done = subprocess.run(
+        [sys.executable, "-c", PRELUDE + textwrap.dedent(code)],
+        env={
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *sys.path]),
+            **environment,
+        },
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr[-4000:]
+    return done.stdout
+
+
+def ragged_oracle(operand, output, starts, sizes, landings, groups):
+    """The exchange by its definition, on NumPy arrays with one row for each device."""
+    result = output.copy()
+    for group in groups:
+        per_peer = sizes.shape[1] // len(group)
+        for src in group:
+            for slot in range(sizes.shape[1]):
+                start, size, landing = starts[src, slot], sizes[src, slot], landings[src, slot]
+                result[group[slot // per_peer], landing : landing + size] = operand[
+                    src, start : start + size
+                ]
+    return result
