@@ -13,7 +13,7 @@ from shardbook.model.record import Collective
 
 
 def _letter(number: int) -> str:
-    return chr(ord("a") + number) if number < 26 else f"#{number}"
+    return chr(ord("A") + number) if number < 26 else f"#{number}"
 
 
 def collective_flow(collective: Collective) -> Flow | None:
@@ -138,7 +138,7 @@ class Reshard:
                     src, dst, int(starts_old[old, new]), int(starts_new[old, new]), size, old, tip
                 )
             )
-            pieces[dst].append(Piece(int(starts_new[old, new]), size, "", (old,)))
+            pieces[dst].append(Piece(int(starts_new[old, new]), size, part, (old,)))
         old_size, new_size = int(self._overlap[0].sum()), int(self._overlap[:, 0].sum())
         return Flow(
             tuple(

@@ -45,6 +45,10 @@ class Report(Picture):
     def __init__(self, record: Record, readers: Any = None) -> None:
         self._record, self._readers = record, readers or {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Previews read arrays of this process, so they stay behind.
+        return Report, (self._record,)
+
     @cached_property
     def _document(self) -> Document:  # type: ignore[override]
         return pages.answer(self._record)

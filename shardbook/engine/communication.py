@@ -6,9 +6,10 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
-from shardbook.engine import jaxprs, layouts
+from shardbook.engine import compat, jaxprs, layouts
 from shardbook.engine.program import Program
 from shardbook.engine.sites import Site
 from shardbook.hlo import collectives as hlo
@@ -227,24 +228,37 @@ class Communication:
 
     def _moved_array(self, found: hlo.Found, stage: _Stage, cause: Site | None) -> tuple[str, bool]:
         """Its name, and whether the result is all of it."""
-        candidates: list[Any] = []
+        enclosing = set(cause.lineage()) if cause else set()
+        sources: list[Any] = []
         for instruction in _upstream(found):
             site = stage.own_site(instruction)
             if argument := re.fullmatch(r"leaves\[(\d+)\]", instruction.op_name):
-                candidates = self._program.input_variables[int(argument[1]) :][:1]
+                sources = self._program.input_variables[int(argument[1]) :][:1]
                 break
-            if site and site is not cause:
-                candidates = site.equation.outvars
+            if site and site not in enclosing:
+                sources = site.equation.outvars
                 break
-        operands = list(filter(jaxprs.is_variable, cause.equation.invars)) if cause else []
-        used = [variable for variable in candidates if variable in operands]
-        if found.kind != "all-gather":
-            return self._name(*used, *candidates, *operands), False
-        width = max(map(len, found.groups or [()]))
-        results = cause.equation.outvars if cause else []
-        pool = used or [*candidates, *operands, *results]
-        whole = [v for v in pool if _covers(found.shape, getattr(v.aval, "shape", ()), width)]
-        return self._name(*whole, *used, *candidates) or self._name(*operands), bool(whole)
+        atoms = cause.equation.invars if cause else []
+        operands = [v for v in atoms if jaxprs.is_variable(v) and getattr(v.aval, "shape", ())]
+        # Only a scan's stacked inputs arrive through a dynamic slice of the loop's state.
+        if not sources and len(operands) > 1 and found.context.in_loop:
+            sliced = any(i.opcode == "dynamic-slice" for i in _upstream(found))
+            operands = [v for v in operands if (self._name(v) in self._stacked) == sliced]
+        likely = [v for v in sources if v in operands] or sources or operands
+        whole = []
+        if found.kind == "all-gather":
+            width = max(map(len, found.groups or [()]))
+            pool = [*likely, *operands, *(cause.equation.outvars if cause else [])]
+            pool = likely if likely and likely[0] in operands and sources else pool
+            whole = [v for v in pool if _covers(found.shape, getattr(v.aval, "shape", ()), width)]
+        # Between several candidates, no name is better than a wrong one.
+        names = {self._name(v) for v in [v for v in likely if v in whole] or likely}
+        return names.pop() if len(names) == 1 else "", bool(whole)
+
+    @cached_property
+    def _stacked(self) -> set[str]:
+        scans = (site.equation for site in self._program.sites.all if site.primitive == "scan")
+        return {self._name(v) for e in scans for v in e.invars[sum(compat.scan_arity(e)) :]} - {""}
 
 
 def _covers(result: Shape, shape: tuple[int, ...], devices: int) -> bool:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import jax
@@ -70,6 +70,22 @@ def ambient_mesh() -> Mesh | None:
 def on_device(device: Any) -> AbstractContextManager[Any]:
     """Lets one shard be worked on, whatever mesh the user has set."""
     return jax.set_mesh(Mesh(np.array([device]), ("device",)))
+
+
+@contextmanager
+def same_on_every_host() -> Iterator[None]:
+    """Leaves Python's stack out of what is compiled, when there are several processes.
+
+    On 0.12 their CPU collectives hang if the programs differ even in a file name, and each
+    IPython process gives its cells other file names.
+    """
+    option = "jax_traceback_in_locations_limit"
+    before = jax.config.values[option]
+    jax.config.update(option, 0 if jax.distributed.is_initialized() else before)
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)
 
 
 def spec_entries(spec: PartitionSpec) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding
 from shardbook.analysis import compiler_messages, cost, findings, ragged
 from shardbook.engine import (
     compare_runs,
+    compat,
     devices,
     jaxprs,
     layouts,
@@ -72,6 +73,7 @@ class Run:
         self.hazards = Hazards(program.sites, program.names, self._mesh.platform)
         self._title = title
 
+    @compat.same_on_every_host()
     def execute(self) -> Record:
         program, options = self._program, self._options
         self._findings += self.hazards.findings

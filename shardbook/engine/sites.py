@@ -20,7 +20,7 @@ from typing import Any
 
 import jax
 
-from shardbook.engine import jaxprs
+from shardbook.engine import compat, jaxprs
 from shardbook.model.source import Source
 
 _MARK = re.compile(r"sb~(\d+)")
@@ -155,7 +155,17 @@ class Sites:
                 for body in jaxprs.bodies(equation)
                 for pair in zip(jaxprs.operands_of(equation, body), body.invars)
             ]
-            if site.primitive in RELABELLING:
+            # A loop's carry is its initial value for one iteration only.
+            if site.primitive == "scan":
+                constants, carry = compat.scan_arity(equation)
+                del pairs[constants : constants + carry]
+            elif site.primitive == "while":
+                pairs = [
+                    pair
+                    for pair in pairs
+                    if pair[0] not in equation.invars[-len(equation.outvars) :]
+                ]
+            elif site.primitive in RELABELLING:
                 pairs += zip(equation.invars, equation.outvars)
             for outer, inner in pairs:
                 if jaxprs.is_variable(outer) and outer in names:

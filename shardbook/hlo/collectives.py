@@ -90,8 +90,9 @@ def _trip_count(loop: Instruction, module: Module, is_counted: IsCounted) -> int
 
 
 def _constant(instruction: Instruction) -> int | None:
-    if instruction.opcode == "copy" and instruction.operands:
-        instruction = instruction.operands[0]
+    for _ in range(8):
+        if instruction.opcode == "copy" and instruction.operands:
+            instruction = instruction.operands[0]
     number = re.match(r"(-?\d{1,18})\)", instruction.rest)
     return int(number[1]) if number and instruction.opcode == "constant" else None
 

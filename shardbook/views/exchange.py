@@ -23,6 +23,8 @@ _MATRIX_LEADS_FROM_ROWS = 2000
 _MOST_ROWS_DRAWN_SINGLY = 64
 _MOST_RIBBONS = 300
 _MOST_LISTED = 64
+_ARRAYS_TOP = 184
+_WIDEST = 1000
 _MOST_SLOTS_TABULATED = 16
 
 
@@ -69,12 +71,15 @@ class ExchangeView:
             exchange.traffic, exchange.devices, "rows",
             faulty={(t.src, t.dst) for t in self._faulty}, capacity=exchange.output_rows,
         )  # fmt: skip
-        flow = Drawing(self._scene, self._listing)
+        flow = Drawing(lambda: self._scene(None), self._listing)
         many = len(exchange.devices) >= _MATRIX_LEADS_FROM_DEVICES
         if not self._is_filtered and (many or len(self.transfers) > _MOST_RIBBONS):
             drawings, notes = [matrix], ["Pick a sender or a receiver to see its slices."]
         else:
-            drawings = [matrix, flow] if many or rows >= _MATRIX_LEADS_FROM_ROWS else [flow, matrix]
+            both = Drawing(
+                lambda: self._scene(matrix.scene), lambda: f"{flow.describe()}\n{matrix.describe()}"
+            )
+            drawings = [matrix, flow] if many or rows >= _MATRIX_LEADS_FROM_ROWS else [both]
             notes = [
                 "Colour follows the sender. Dashed rows are not sent, or not written."
                 + " Red marks a fault." * bool(self._faulty)
@@ -163,7 +168,7 @@ class ExchangeView:
             t in self._faulty,
         )
 
-    def _scene(self) -> Scene:
+    def _scene(self, matrix: Scene | None) -> Scene:
         exchange = self.exchange
         number = {device: at for at, device in enumerate(exchange.devices)}
         shown = self.transfers[: self.step or _MOST_RIBBONS]
@@ -188,7 +193,7 @@ class ExchangeView:
             ),
             tuple(ribbons.values()),
         )
-        tables, entries = self._arrays(180)
+        tables, entries = self._arrays(_ARRAYS_TOP)
         marks = {
             ribbon: [
                 *(entries[t.src, which, t.slot] for which in range(3)),
@@ -203,6 +208,10 @@ class ExchangeView:
         )  # fmt: skip
         scene.items[:0] = tables.items
         scene.cover(tables.width, tables.height)
+        if matrix and tables.width + matrix.width <= _WIDEST:
+            scene.place(matrix, tables.width + 30, _ARRAYS_TOP)
+        elif matrix:
+            scene.place(matrix, 0, scene.height + 10)
         return scene
 
     def _fault_rows(self) -> list[tuple[int, float, float]]:
@@ -221,7 +230,7 @@ class ExchangeView:
             return scene, {}
         cell = text_width(max(map(str, exchange.arguments.ravel().tolist()), key=len), 9) + 7
         span = max(slots * cell, 90) + 16
-        across = 4 if 4 * span <= 980 else 2
+        across = 4 if 4 * span <= _WIDEST - 20 else 2
         boxes, gutter = {}, 58.0
         for which, name in enumerate(ARRAY_NAMES):
             x, y = gutter + which % across * span, top + which // across * (13 * len(devices) + 22)

@@ -14,6 +14,7 @@ from shardbook.model.units import format_axes, format_bytes, format_ids, plural
 from shardbook.views.document import Drawing, Paragraph, Part, Row, Table
 from shardbook.views.grid import Grid
 from shardbook.views.ribbons import flow_scene
+from shardbook.views.scene import shortened
 from shardbook.views.traffic import traffic_drawing
 
 _MOST_DEVICES_AS_RIBBONS = 16
@@ -38,12 +39,17 @@ def times(collective: Collective) -> str:
     )
 
 
+def moved(collective: Collective) -> str:
+    """The array, and the result on one device."""
+    result = array_type(collective.dtype, collective.shape)
+    return f"{shortened(collective.name, 32)} → {result}" if collective.name else result
+
+
 def describe(collective: Collective) -> str:
-    moved = f"{collective.name} {array_type(collective.dtype, collective.shape)}".strip()
-    return f"{operation(collective)} of {moved}{times(collective)}"
+    return f"{operation(collective)}, {moved(collective)}{times(collective)}"
 
 
-def _flow_drawing(flow: Flow, widest_unit: float = 96) -> Drawing:
+def _flow_drawing(flow: Flow, *, by_slice: bool = False) -> Drawing:
     def listing() -> str:
         held = {b.device: " ".join(piece.label for piece in b.pieces) for b in flow.senders}
         rows = [
@@ -54,11 +60,11 @@ def _flow_drawing(flow: Flow, widest_unit: float = 96) -> Drawing:
             ]
             for b in flow.receivers
         ]
-        if not any(piece.label for buffer in flow.receivers for piece in buffer.pieces):
+        if by_slice:
             rows = [[ribbon.tip] for ribbon in flow.ribbons if ribbon.src != ribbon.dst]
         return "\n".join("    " + line for line in Table((), rows).lines())
 
-    return Drawing(lambda: flow_scene(flow, widest_unit=widest_unit), listing)
+    return Drawing(lambda: flow_scene(flow), listing)
 
 
 def _matrix_of(collective: Collective) -> Drawing:
@@ -129,7 +135,7 @@ def reshard_document(
         Row([Grid(name, before, "before").drawing(), Grid(name, after, "after").drawing()]),
         Paragraph(least if traffic.any() else "nothing.", lead="The least that must move:"),
         Paragraph(actual, lead="What XLA does:"),
-        _flow_drawing(reshard.flow())
+        _flow_drawing(reshard.flow(), by_slice=True)
         if few
         else traffic_drawing(traffic, sorted(reshard.devices), "bytes", format_bytes),
     ]

@@ -142,7 +142,7 @@ def _movement(record: Record) -> Widget:
     everything = report.communication(
         record, None if len(options) <= _MOST_COLLECTIVES_LISTED else 100
     )
-    return column(choice.widget, view, page(everything if len(options) > 3 else ()))
+    return column(row(choice.widget), view, page(everything if len(options) > 3 else ()))
 
 
 def report_widget(record: Record, readers: Readers, what_if: Callable[[], Widget] | None) -> Widget:

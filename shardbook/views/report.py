@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from shardbook.analysis.ragged import faults
-from shardbook.model.notation import array_type, placement
+from shardbook.model.notation import placement
 from shardbook.model.record import Collective, Finding, Record, Value
 from shardbook.model.units import format_axes, format_bytes, format_seconds, plural
 from shardbook.views import arrays, movement
@@ -66,7 +66,7 @@ def _arrays(record: Record) -> list[Part]:
 
 def _cells(group: Sequence[Collective], seconds: dict[int, float | None] | None) -> list[str]:
     first = group[0]
-    moved = f"{shortened(first.name, 28)} {array_type(first.dtype, first.shape)}".strip()
+    moved = movement.moved(first)
     sent = format_bytes(first.bytes_sent) + movement.times(first)
     if len(group) > 1:
         moved += f" +{len(group) - 1} more"
@@ -108,7 +108,11 @@ def communication(record: Record, most: int | None = _MOST_COMMUNICATION_ROWS) -
     by_line: dict[tuple[str, int], list[list[Collective]]] = defaultdict(list)
     if 0 < len(record.lines) <= _MOST_LINES_QUOTED:
         by_line.update(
-            {("", n): [] for n, text in enumerate(record.lines, 1) if n > 1 and text.strip()}
+            {
+                ("", n): []
+                for n, text in enumerate(record.lines, 1)
+                if n > 1 and text.split("#")[0].strip()
+            }
         )
     for group in alike.values():
         if id(group) in kept:
@@ -121,7 +125,7 @@ def communication(record: Record, most: int | None = _MOST_COMMUNICATION_ROWS) -
         "line",
         "code",
         "communication",
-        "array",
+        "array → block",
         "sent per device",
         *["estimated"] * bool(estimate),
         "",

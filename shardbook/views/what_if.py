@@ -34,7 +34,7 @@ class WhatIf:
         )
         keys = list(self._values)
         self._rows: list[tuple[Callable[[], tuple[str, str]], SpecPicker]] = []
-        lines = [self._mesh.widget]
+        lines = [row(self._mesh.widget)]
         if len(keys) > _MOST_ROWS:
             chooser = Choice("Array", [(" ".join(key), key) for key in keys], self._offer)
             lines.append(row(chooser.widget, self._picker(lambda: chooser.value)))

@@ -55,7 +55,7 @@ def test_every_tab_opens(nb):
     widget = nb.widget
     for title, said in [
         ("Line by line", "▶  2"),
-        ("Data movement", "a+b"),
+        ("Data movement", "A+B"),
         ("Memory", "temporaries"),
         ("Plain JAX", "jax.shard_map("),
     ]:
