@@ -35,7 +35,7 @@ class _Stage:
 
     def _steps_by_one(self, loop: Instruction) -> bool:
         site = self.own_site(loop)
-        return site is not None and site.primitive not in ("while", "jit", "ragged_all_to_all")
+        return site is not None and site.primitive == "scan"
 
     def own_site(self, instruction: Instruction) -> Site | None:
         return self._sites.named_in(instruction.op_name)

@@ -11,7 +11,9 @@ from shardbook.engine import compat, sites
 from shardbook.model.errors import ShardbookError, did_you_mean
 from shardbook.model.source import Source
 
-_COLLECTIVE = re.compile(r"^(p(sum|mean|max|min|permute|shuffle)|all_|axis_|ragged_all)")
+_COLLECTIVE = re.compile(
+    r"\b(p(?:sum|mean|max|min|permute|shuffle)\w*|all_gather\w*|\w*all_to_all|axis_(?:index|size))\("
+)
 
 
 def replication_fix(axes: Sequence[str]) -> str:
@@ -22,7 +24,7 @@ def replication_fix(axes: Sequence[str]) -> str:
     )
 
 
-def _where(error: Exception, cell_file: str | None) -> str:
+def _where(error: Exception, cell_file: str | None) -> Source:
     source = Source()
     for frame, line in traceback.walk_tb(error.__traceback__):
         code = frame.f_code
@@ -30,19 +32,12 @@ def _where(error: Exception, cell_file: str | None) -> str:
             source = Source(line, sites.source_at(code, line).text)
         elif cell_file is None and not sites.is_framework(code.co_filename):
             source = sites.source_at(code, line)
-    return f"On {source.where}: {source.text}\n" if source.line else ""
+    return source
 
 
-def _collective_in(error: Exception) -> str | None:
-    """The one that raised. JAX may have moved its own frames to the error's cause."""
-    stacks = (error.__traceback__, getattr(error.__cause__, "__traceback__", None))
-    codes = (frame.f_code for stack in stacks for frame, _ in traceback.walk_tb(stack))
-    called = (code.co_name for code in codes if sites.is_framework(code.co_filename))
-    return next(filter(_COLLECTIVE.match, called), None)
-
-
-def _unbound_axis(error: Exception, axis: str, axes: Sequence[str], kind: str | None) -> str:
-    function = _collective_in(error) or "a collective such as psum"
+def _unbound_axis(line: str, axis: str, axes: Sequence[str], kind: str | None) -> str:
+    called = _COLLECTIVE.search(line)
+    function = called[1] if called else "a collective such as psum"
     if axes and axis not in axes:
         return (
             f"{function} names axis {axis}, but the mesh has no such axis."
@@ -57,16 +52,20 @@ def _unbound_axis(error: Exception, axis: str, axes: Sequence[str], kind: str | 
     )
 
 
-def _explanation(error: Exception, axes: Sequence[str], kind: str | None) -> str | None:
+def _explanation(error: Exception, line: str, axes: Sequence[str], kind: str | None) -> str | None:
     text = str(error)
     said = "JAX says: " + " ".join(text.split("\n\n")[0].split())[:400]
     if unbound := re.search(r"unbound axis name:? ([^\s.]+)", text):
-        return _unbound_axis(error, unbound[1], axes, kind)
-    # 0.7.2 trips over a bad axis name before it checks it.
+        return _unbound_axis(line, unbound[1], axes, kind)
+    # Some versions trip over a bad axis name before they check it.
     if not_manual := re.search(r"should be of type `Manual`. Got axis: (\S+)", text):
-        return _unbound_axis(error, not_manual[1], axes, kind)
-    if isinstance(error, KeyError) and _collective_in(error):
-        return _unbound_axis(error, str(error.args[0]), axes, kind)
+        return _unbound_axis(line, not_manual[1], axes, kind)
+    if isinstance(error, KeyError | AssertionError) and not line.startswith("assert"):
+        # Others fail an assertion that does not say which name it was.
+        quoted = re.findall(r"""(?<!\[)['"](\w+)['"]""", line) if _COLLECTIVE.search(line) else []
+        for axis in quoted:
+            if axes and axis not in (*axes, "varying", "invarying") and error.args in ((), (axis,)):
+                return _unbound_axis(line, axis, axes, kind)
     if "`compiler_options` can only be passed" in text:
         return (
             "shardbook compiles the function itself, and cannot read a jit's compiler_options.\n"
@@ -109,7 +108,9 @@ def explained(
     except ShardbookError:
         raise
     except Exception as error:
-        explanation = _explanation(error, axes, kind)
+        source = _where(error, cell_file)
+        explanation = _explanation(error, source.text, axes, kind)
         if explanation is None:
             raise
-        raise ShardbookError(_where(error, cell_file) + explanation) from error
+        place = f"On {source.where}: {source.text}\n" if source.line else ""
+        raise ShardbookError(place + explanation) from error

@@ -44,8 +44,8 @@ class Found:
 def contexts(module: Module, is_counted: IsCounted = lambda _: False) -> dict[str, Context]:
     """The context of each reachable computation.
 
-    ``is_counted`` says which loops are known to step by one, so that their bounds give the trip
-    count where the compiler wrote none.
+    ``is_counted`` says which loops are known to step by one, for where the compiler wrote no
+    trip count and the step cannot be read.
     """
     found = {module.entry.name: Context()} if module.entry else {}
     # Callees are printed before their callers, so one backward pass reaches them all.
@@ -73,20 +73,46 @@ def contexts(module: Module, is_counted: IsCounted = lambda _: False) -> dict[st
 def _trip_count(loop: Instruction, module: Module, is_counted: IsCounted) -> int | None:
     if known := re.search(r'"known_trip_count":\{"n":"?(\d{1,18})', loop.rest):
         return int(known[1])
-    name = re.search(r"condition=%?([\w.\-]+)", loop.rest)
-    condition = module.computations.get(name[1]) if name else None
-    if condition is None or not is_counted(loop) or not loop.operands:
+    test, step = (_root(loop, part, module) for part in ("condition", "body"))
+    if not (test and step and loop.operands and "direction=LT" in test.rest):
         return None
-    for test in condition.instructions.values():
-        if test.is_root and "direction=LT" in test.rest and len(test.references) == 2:
-            (counter, index), (limit, _) = test.references
-            index = next(iter(counter.numbers("index")), None) if index is None else index
-            initial = loop.operands[0].operands
-            if index is not None and index < len(initial):
-                start, stop = _constant(initial[index]), _constant(limit)
-                if start is not None and stop is not None:
-                    return max(stop - start, 0)
-    return None
+    index, initial = _element(test), loop.operands[0].operands
+    if index is None or index >= min(len(initial), len(step.operands)) or len(test.operands) != 2:
+        return None
+    start, stop = _constant(initial[index]), _constant(test.operands[1])
+    stride = 1 if is_counted(loop) else _stride(step.operands[index], index)
+    if start is None or stop is None or stride <= 0:
+        return None
+    return max(-((start - stop) // stride), 0)
+
+
+def _root(loop: Instruction, part: str, module: Module) -> Instruction | None:
+    name = re.search(rf"\b{part}=%?([\w.\-]+)", loop.rest)
+    computation = module.computations.get(name[1]) if name else None
+    instructions = computation.instructions.values() if computation else ()
+    return next((instruction for instruction in instructions if instruction.is_root), None)
+
+
+def _element(user: Instruction) -> int | None:
+    """Which element of the loop's state the first operand is."""
+    if not user.references:
+        return None
+    operand, index = user.references[0]
+    return next(iter(operand.numbers("index")), None) if index is None else index
+
+
+def _stride(counter: Instruction, index: int) -> int:
+    """What one iteration adds to element ``index``; 0 if that is not a constant."""
+    total = 0
+    for _ in range(8):
+        amount = _constant(counter.operands[1]) if len(counter.operands) == 2 else None
+        if counter.opcode != "add" or amount is None:
+            break
+        total += amount
+        if counter.operands[0].opcode != "add":
+            return total if _element(counter) == index else 0
+        counter = counter.operands[0]
+    return 0
 
 
 def _constant(instruction: Instruction) -> int | None:

@@ -87,7 +87,7 @@ def test_matches_the_oracle_bit_for_bit(seed):
         return raw.view(dtype).reshape(shape)
 
     operand, output = noise(rows), noise(room)
-    mesh = shardbook.mesh(sizes, explicit=seed % 2)
+    mesh = shardbook.mesh(sizes, explicit=seed % 2, platform="cpu")
     with jax.numpy_rank_promotion("raise"), jax.set_mesh(mesh):
         arrays = [put(x, mesh, mesh.axis_names) for x in (operand, output, *numbers)]
         result = jax.jit(exchange(mesh, axis_name, given, check_vma=seed % 4 < 2))(*arrays)
@@ -170,7 +170,7 @@ def test_it_needs_setup_and_nothing_else():
         for dst in range(32):
             assert got[dst][got[dst] > 0].tolist() == np.repeat(np.arange(1, 33), counts[:, dst]).tolist()
         assert 'IPython' not in sys.modules
-    """)
+    """, JAX_PLATFORMS="cpu")
 
 
 @pytest.mark.parametrize("groups", [None, [[0, 2], [3, 1]]])

@@ -1,0 +1,75 @@
+"""What a cell costs beyond plain JAX: loading, a first run, and many reruns."""
+
+import contextlib
+import gc
+import io
+import itertools
+import resource
+import subprocess
+import sys
+
+import ipywidgets
+import jax
+from timing import medians, row
+
+SETUP = """
+x, w = np.ones((64, 128), 'f'), np.ones((128, 128), 'f')
+def network(h, w, salt):
+    for layer in range(40):
+        h = jax.nn.softmax(jnp.tanh(h @ w) * (salt + layer))[:, : 128 - layer].sum(1, keepdims=True) + h
+    return h
+"""
+
+
+def loading():
+    shell = "from IPython.core.interactiveshell import InteractiveShell as S; import time; s = S.instance(); t = time.perf_counter(); s.run_cell({!r}); print(time.perf_counter() - t)"
+    cells = ("%load_ext shardbook", "import jax; jax.devices()")
+    rounds = [[float(subprocess.check_output([sys.executable, "-c", shell.format(c)], stderr=subprocess.DEVNULL)) for c in cells] for _ in range(7)]
+    row("%load_ext shardbook / import jax; jax.devices()", *(sorted(times)[3] for times in zip(*rounds)), 1.3)
+
+
+def first_runs(nb):
+    salts = itertools.count(1000, 100)
+    mesh, rows = nb["shardbook"].mesh(x=8), jax.P("x")
+    for kind, bar in (("shard_jit", 1.3), ("shard_map", 2.3)):
+
+        def plain(kind=kind):
+            salt = next(salts)
+            function = lambda x, w: nb["network"](x, w, salt) + 1  # noqa: E731
+            if kind == "shard_map":
+                function = jax.shard_map(function, mesh=mesh, in_specs=(rows, jax.P()), out_specs=rows)
+            jax.jit(function)(jax.device_put(nb["x"], jax.NamedSharding(mesh, rows)), nb["w"]).block_until_ready()
+
+        def cell(kind=kind):
+            nb.run(f"%%{kind} x[x] w[] -> y[x]\nh = network(x, w, {next(salts)})\ny = h + 1")
+
+        row(f"first run of %%{kind}, with picture / plain jit", *medians(cell, plain, repeats=5), bar)
+
+
+def reruns(nb):
+    from support import counting_compilations
+
+    cell = "%%shard_map x[x] w[] -> x[x]\nh = helper(x)\nx = lax.pmean(h, 'x') + h"
+    nb.run("k = jnp.float32(0.5)\ndef helper(v): return jnp.tanh(v @ w) * k", cell, cell)
+    with counting_compilations() as count:
+        for done in range(1, 501):
+            nb.run(cell)
+            if done % 125 == 0:
+                gc.collect()
+                peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+                widgets = len(ipywidgets.widgets.widget._instances)
+                print(f"{done} reruns: {count()} compilations, {widgets} widgets, {len(jax.live_arrays())} arrays, peak {peak} MB")
+
+
+def main():
+    from support import Notebook
+
+    loading()
+    with contextlib.redirect_stdout(io.StringIO()):
+        nb = Notebook()
+    nb.run("%mesh x=8", SETUP)
+    reruns(nb)
+    first_runs(nb)
+
+
+main()
