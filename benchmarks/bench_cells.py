@@ -16,16 +16,35 @@ SETUP = """
 x, w = np.ones((64, 128), 'f'), np.ones((128, 128), 'f')
 def network(h, w, salt):
     for layer in range(40):
-        h = jax.nn.softmax(jnp.tanh(h @ w) * (salt + layer))[:, : 128 - layer].sum(1, keepdims=True) + h
+        t = jax.nn.softmax(jnp.tanh(h @ w) * (salt + layer))
+        h = h + t[:, : 128 - layer].sum(1, keepdims=True)
     return h
 """
 
 
 def loading():
-    shell = "from IPython.core.interactiveshell import InteractiveShell as S; import time; s = S.instance(); t = time.perf_counter(); s.run_cell({!r}); print(time.perf_counter() - t)"
+    shell = (
+        "from IPython.core.interactiveshell import InteractiveShell as S; import time; "
+        "s = S.instance(); t = time.perf_counter(); s.run_cell({!r}); "
+        "print(time.perf_counter() - t)"
+    )
     cells = ("%load_ext shardbook", "import jax; jax.devices()")
-    rounds = [[float(subprocess.check_output([sys.executable, "-c", shell.format(c)], stderr=subprocess.DEVNULL)) for c in cells] for _ in range(7)]
-    row("%load_ext shardbook / import jax; jax.devices()", *(sorted(times)[3] for times in zip(*rounds)), 1.3)
+    rounds = [
+        [
+            float(
+                subprocess.check_output(
+                    [sys.executable, "-c", shell.format(c)], stderr=subprocess.DEVNULL
+                )
+            )
+            for c in cells
+        ]
+        for _ in range(7)
+    ]
+    row(
+        "%load_ext shardbook / import jax; jax.devices()",
+        *(sorted(times)[3] for times in zip(*rounds)),
+        1.3,
+    )
 
 
 def first_runs(nb):
@@ -37,13 +56,21 @@ def first_runs(nb):
             salt = next(salts)
             function = lambda x, w: nb["network"](x, w, salt) + 1  # noqa: E731
             if kind == "shard_map":
-                function = jax.shard_map(function, mesh=mesh, in_specs=(rows, jax.P()), out_specs=rows)
-            jax.jit(function)(jax.device_put(nb["x"], jax.NamedSharding(mesh, rows)), nb["w"]).block_until_ready()
+                function = jax.shard_map(
+                    function, mesh=mesh, in_specs=(rows, jax.P()), out_specs=rows
+                )
+            jax.jit(function)(
+                jax.device_put(nb["x"], jax.NamedSharding(mesh, rows)), nb["w"]
+            ).block_until_ready()
 
         def cell(kind=kind):
             nb.run(f"%%{kind} x[x] w[] -> y[x]\nh = network(x, w, {next(salts)})\ny = h + 1")
 
-        row(f"first run of %%{kind}, with picture / plain jit", *medians(cell, plain, repeats=5), bar)
+        row(
+            f"first run of %%{kind}, with picture / plain jit",
+            *medians(cell, plain, repeats=5),
+            bar,
+        )
 
 
 def reruns(nb):
@@ -58,7 +85,10 @@ def reruns(nb):
                 gc.collect()
                 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
                 widgets = len(ipywidgets.widgets.widget._instances)
-                print(f"{done} reruns: {count()} compilations, {widgets} widgets, {len(jax.live_arrays())} arrays, peak {peak} MB")
+                print(
+                    f"{done} reruns: {count()} compilations, {widgets} widgets, "
+                    f"{len(jax.live_arrays())} arrays, peak {peak} MB"
+                )
 
 
 def main():

@@ -38,16 +38,28 @@ def transformer():
             compiler._cache.clear()
             jax.block_until_ready(work(jitted, *args))
 
-        times = medians(lambda: afresh(shardbook.explain), lambda: afresh(lambda f, *a: f(*a)), repeats=3 if layers < 9 else 1)
+        times = medians(
+            lambda: afresh(shardbook.explain),
+            lambda: afresh(lambda f, *a: f(*a)),
+            repeats=3 if layers < 9 else 1,
+        )
         row(f"explain, FSDP, {layers} layers / plain compile and run", *times, 2.3)
-        row(f"reading and analysing the HLO, {layers} layers / compiling", spent["_record"], spent["_compile"], 0.1)
+        row(
+            f"reading and analysing the HLO, {layers} layers / compiling",
+            spent["_record"],
+            spent["_compile"],
+            0.1,
+        )
 
 
 def pod():
     plan = course_model("09_planning_a_pod.ipynb")["plan"]
     took = seconds(lambda: plan(data=128, model=8, sequences=1024).svg())
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    print(f"70 billion parameters on 1,024 devices, planned and drawn: {took:.1f} s, {peak:.2f} GB (bars 30 s, 2 GB)")
+    print(
+        f"70 billion parameters on 1,024 devices, planned and drawn: {took:.1f} s, "
+        f"{peak:.2f} GB (bars 30 s, 2 GB)"
+    )
 
 
 if len(sys.argv) > 1:

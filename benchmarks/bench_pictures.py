@@ -17,7 +17,9 @@ from shardbook.views.exchange import ExchangeView
 REPAINT = """async ([select, index]) => {
     const root = select.closest('.sb-live'), start = performance.now();
     const changed = new Promise(done => new MutationObserver((records, observer) => {
-        if (records.some(r => r.target.querySelector?.('.sb-row, .sb-scroll svg'))) { observer.disconnect(); done(); }
+        if (!records.some(r => r.target.querySelector?.('.sb-scroll svg'))) return;
+        observer.disconnect();
+        done();
     }).observe(root, {childList: true, subtree: true}));
     select.selectedIndex = index;
     select.dispatchEvent(new Event('change', {bubbles: true}));
@@ -29,7 +31,12 @@ REPAINT = """async ([select, index]) => {
 
 def drawing():
     shardbook.setup(256)
-    for x, y, side, bar in ((4, 2, 4096, 1), (8, 8, 4096, 1), (16, 16, 4096, 0.25), (16, 16, 40960, 0.25)):
+    for x, y, side, bar in (
+        (4, 2, 4096, 1),
+        (8, 8, 4096, 1),
+        (16, 16, 4096, 0.25),
+        (16, 16, 40960, 0.25),
+    ):
         sharding = jax.NamedSharding(shardbook.mesh(x=x, y=y), jax.P("x", "y"))
         array = jax.numpy.zeros((side, side), "int8", device=sharding)
         times = medians(
@@ -44,17 +51,31 @@ def exchange():
     arguments = np.stack([sizes.cumsum(1) - sizes, sizes, sizes.cumsum(0) - sizes, sizes.T], 1)
 
     def draw():
-        to_html(ExchangeView(Exchange(Source(), ("x",), (tuple(range(64)),), arguments, 8192, 8192, 1024)).document())
+        to_html(
+            ExchangeView(
+                Exchange(Source(), ("x",), (tuple(range(64)),), arguments, 8192, 8192, 1024)
+            ).document()
+        )
 
-    print(f"an exchange on 64 devices, checked and drawn: {medians(draw)[0] * 1e3:.0f} ms (bar 200)")
+    print(
+        f"an exchange on 64 devices, checked and drawn: {medians(draw)[0] * 1e3:.0f} ms (bar 200)"
+    )
 
 
 def repainting():
     from jupyter_driver import jupyter
 
-    cells = ["import jax, numpy as np, shardbook\nshardbook.setup(512)\n%load_ext shardbook\na = np.ones((512, 512))"]
+    cells = [
+        (
+            "import jax, numpy as np, shardbook\nshardbook.setup(512)\n%load_ext shardbook\na "
+            "= np.ones((512, 512))"
+        )
+    ]
     for x, y in ((8, 8), (32, 16)):
-        cells += [f"shardbook.explore(shape=(512, 512), mesh=dict(x={x}, y={y}))", f"%%shard_jit a[x, y] --mesh 'x={x} y={y}'\nc = a + 1"]
+        cells += [
+            f"shardbook.explore(shape=(512, 512), mesh=dict(x={x}, y={y}))",
+            f"%%shard_jit a[x, y] --mesh 'x={x} y={y}'\nc = a + 1",
+        ]
     with jupyter(tempfile.mkdtemp(), height=2400) as lab:
         lab.write("repaint.ipynb", cells)
         lab.open("repaint.ipynb")
@@ -65,7 +86,10 @@ def repainting():
                 cell.get_by_role("button", name="What if").click()
             select = cell.get_by_label("dim 1").first.element_handle()
             times = [lab.page.evaluate(REPAINT, [select, turn % 2]) for turn in range(14)]
-            print(f"repaint, {what}, {devices} devices: {statistics.median(times[2:]):.0f} ms (bar {bar})")
+            print(
+                f"repaint, {what}, {devices} devices: {statistics.median(times[2:]):.0f} ms "
+                f"(bar {bar})"
+            )
 
 
 drawing()

@@ -25,8 +25,14 @@ def medians(*works, repeats=9):
 
 
 def row(label, ours, baseline, bar=None):
-    verdict = "" if bar is None else f"  bar {bar}×: {'met' if ours / baseline <= bar else 'MISSED'}"
-    print(f"{label:<58}{ours * 1e3:9.2f} ms /{baseline * 1e3:9.2f} ms = {ours / baseline:.2f}×{verdict}", flush=True)
+    verdict = (
+        "" if bar is None else f"  bar {bar}×: {'met' if ours / baseline <= bar else 'MISSED'}"
+    )
+    print(
+        f"{label:<58}{ours * 1e3:9.2f} ms /{baseline * 1e3:9.2f} ms = "
+        f"{ours / baseline:.2f}×{verdict}",
+        flush=True,
+    )
 
 
 def in_new_process(*arguments):
@@ -38,7 +44,9 @@ def course_model(name):
     from support import PRELUDE
 
     cells = json.loads((ROOT / "notebooks" / name).read_text())["cells"]
-    source = "\n".join("".join(c["source"]) for c in cells if "model" in c["metadata"].get("tags", ()))
+    source = "\n".join(
+        "".join(c["source"]) for c in cells if "model" in c["metadata"].get("tags", ())
+    )
     scope = {"__name__": "__main__"}
     exec(compile(PRELUDE + re.sub(r"(?m)^print.*", "", source), "<model>", "exec"), scope)
     return scope

@@ -10,7 +10,10 @@ sys.path.insert(0, str(ROOT / "tests"))
 from jupyter_driver import jupyter  # noqa: E402
 
 CELLS = [
-    "%load_ext shardbook\n%mesh x=4 y=2\nimport numpy as np\na, b = np.ones((8, 4)), np.ones((4, 4))",
+    (
+        "%load_ext shardbook\n%mesh x=4 y=2\nimport numpy as np\na, b = np.ones((8, 4)), "
+        "np.ones((4, 4))"
+    ),
     "%%shard_jit a[x, y] b[y, _] -> c[x, _]\nc = a @ b",
 ]
 

@@ -18,9 +18,8 @@ def badges(address, ref, notebook):
     path = f"notebooks/{notebook}"
     github = re.fullmatch(r"https://github\.com/([^/]+/[^/]+?)(?:\.git)?", address)
     source = f"gh/{github[1]}" if github else f"git/{quote(address, safe='')}"
-    links = [
-        f"[![Binder](https://mybinder.org/badge_logo.svg)](https://mybinder.org/v2/{source}/{ref}?labpath={quote(path, safe='')})"
-    ]
+    launch = f"https://mybinder.org/v2/{source}/{ref}?labpath={quote(path, safe='')}"
+    links = [f"[![Binder](https://mybinder.org/badge_logo.svg)]({launch})"]
     if github:
         colab = "https://colab.research.google.com"
         links.append(

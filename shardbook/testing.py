@@ -47,11 +47,13 @@ def assert_collectives(
     __tracebackhide__ = True
     if kinds is axes is counts is max_bytes is None:
         raise ShardbookError(
-            "assert_collectives has nothing to check.\nGive kinds, axes, counts or max_bytes; kinds=[] means no communication."
+            "assert_collectives has nothing to check.\nGive kinds, axes, counts or "
+            "max_bytes; kinds=[] means no communication."
         )
     for kind in sorted((_names(kinds or ()) | set(counts or ())) - {*KINDS, "unknown"}):
         raise ShardbookError(
-            f"There is no collective called {kind}.{did_you_mean(kind, KINDS)}\nThe kinds are {', '.join(KINDS)}."
+            f"There is no collective called {kind}.{did_you_mean(kind, KINDS)}\nThe kinds "
+            f"are {', '.join(KINDS)}."
         )
     report = subject if isinstance(subject, Report) else explain(subject, *args, kwargs=kwargs)
     found = report._record.collectives

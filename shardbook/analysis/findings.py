@@ -17,7 +17,7 @@ from shardbook.model.units import format_axes, format_bytes, plural, some_of
 
 T = TypeVar("T")
 _SEVERITIES = ("error", "warning", "note")
-_ASKS = ("output", "sharding_constraint", "reshard", "device_put", "jit")
+_ASKS = ("output", "sharding_constraint", "reshard", "device_put")
 _MATMULS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
 _ALWAYS_LARGE_BYTES = 2**20
 _NEVER_LARGE_ELEMENTS = 256
@@ -65,6 +65,33 @@ def _total(collectives: Iterable[Collective]) -> int:
     return sum(collective.total_bytes for collective in collectives)
 
 
+def _fsdp_gathers(record: Record, gathers: list[Collective]) -> list[Collective]:
+    """Those that follow from sharded weights. The compiler may gather activations instead."""
+    inputs = {value.name: (value, layout) for value, layout in _placed(record.with_role("input"))}
+    weights = [c for c in gathers if c.name in inputs and c.consumer in _MATMULS]
+    several = len({c.name for c in weights}) > 1
+    repeated = any(c.in_loop or c.name != variable_of(c.name) for c in weights)
+    # The plainest sign: one axis splits both a pytree's matrices and another argument's rows.
+    in_trees = {
+        (value.variable, axis)
+        for value, layout in inputs.values()
+        if value.name != value.variable and len(layout.shape) > 1
+        for axes in layout.spec or ()
+        for axis in axes
+    }
+    rows = {(v.variable, axis) for v, x in inputs.values() for axis in (x.spec or [()])[0]}
+    shared = any(
+        axis == other and tree != batch for tree, axis in in_trees for batch, other in rows
+    )
+    if not (several or repeated or (shared and record.flops)):
+        return []
+    return [
+        c
+        for c in gathers
+        if c.consumer in _MATMULS or c.backward or not c.name or c.name != variable_of(c.name)
+    ]
+
+
 def _full_gathers(record: Record) -> Iterator[Finding]:
     gathers = [
         c for c in record.collectives if c.kind == "all-gather" and c.whole and not c.written
@@ -72,27 +99,17 @@ def _full_gathers(record: Record) -> Iterator[Finding]:
     # The gather behind a constraint that was not honoured is that finding's to explain.
     explained = {value.line for value in record.values if _is_unhonoured(value)}
     gathers = [c for c in gathers if not (c.consumer in _ASKS and c.source.line in explained)]
-    inputs = {value.name for value in record.with_role("input")}
-    weights = [
-        c for c in gathers
-        if c.name in inputs and (c.consumer in _MATMULS or variable_of(c.name) != c.name)
-    ]  # fmt: skip
-    is_fsdp = any(c.consumer in _MATMULS for c in weights) and (
-        len({c.name for c in weights}) > 1
-        or any(c.in_loop or c.name != variable_of(c.name) for c in weights)
-    )
-    if is_fsdp:
-        # With sharded weights the compiler may gather an activation instead, if that is cheaper.
-        noted = [
-            c for c in gathers if c in weights or not c.name or c.backward or c.consumer in _MATMULS
-        ]
-        gathers, first = [c for c in gathers if c not in noted], weights[0]
+    noted = _fsdp_gathers(record, gathers)
+    gathers = [c for c in gathers if c not in noted]
+    if noted:
+        first = next((c for c in noted if c.name), noted[0])
         yield Finding(
             "full-gather",
             variable_of(first.name),
             first.source.line,
-            f"{some_of(c.name for c in noted if c.name)}: gathered whole where used, as FSDP does "
-            f"on purpose ({plural(len(noted), 'all-gather')}, {format_bytes(_total(noted))} sent per device).",
+            f"{some_of(c.name for c in noted if c.name) or 'Arrays'}: gathered whole where used, "
+            f"as FSDP does on purpose ({plural(len(noted), 'all-gather')}, "
+            f"{format_bytes(_total(noted))} sent per device).",
             "If this is not FSDP, split the weights along a dimension that their matmul keeps.",
             _total(noted),
             "note",
@@ -102,8 +119,8 @@ def _full_gathers(record: Record) -> Iterator[Finding]:
         asked = first.consumer in _ASKS
         what = some_of(c.name for c in group) if first.name else plural(len(group), "unnamed array")
         fix = (
-            f"Split it along a dimension that this line leaves alone, or rewrite the line in a "
-            f"form that works block by block, such as jnp.where with a mask."
+            "Split it along a dimension that this line leaves alone, or rewrite the line in a "
+            "form that works block by block, such as jnp.where with a mask."
         )
         if asked:
             fix = f"Keep {format_axes(first.axes)} in that spec if no device needs all of it."
@@ -135,7 +152,8 @@ def _loops(record: Record) -> Iterator[Finding]:
             first.name,
             first.source.line,
             f"The compiler communicates on every iteration of a loop: {what} "
-            f"({some_of(c.source.where for c in group)}), {format_bytes(each)} per device each time."
+            f"({some_of(c.source.where for c in group)}), {format_bytes(each)} per device "
+            "each time."
             + (
                 " All devices wait for the slowest."
                 if open_ended
@@ -204,7 +222,10 @@ def _unhonoured(value: Value) -> Finding:
     for dim, (size, count) in enumerate(zip(layout.shape, wanted.counts)):
         if size % count:
             unit = "rows" if dim == 0 else f"elements of dimension {dim}"
-            reason = f": {size} {unit} do not divide over {format_axes(value.requested[dim])} = {count} devices"
+            reason = (
+                f": {size} {unit} do not divide over "
+                f"{format_axes(value.requested[dim])} = {count} devices"
+            )
             fix = f"Pad dimension {dim} to {-(-size // count) * count}, or split another dimension."
     return Finding(
         "replicated",
@@ -218,21 +239,27 @@ def _unhonoured(value: Value) -> Finding:
 
 
 def _replicated_outputs(record: Record, skip: set[str]) -> Iterator[Finding]:
-    sharded: dict[tuple[int, ...], Value] = {}
+    sharded: dict[tuple[int, ...], tuple[Value, Layout]] = {}
     whole = set()
     for value, layout in _placed(record.with_role("input")):
-        sharded.setdefault(layout.shape, value) if layout.is_split else whole.add(layout.shape)
+        if layout.is_split:
+            sharded.setdefault(layout.shape, (value, layout))
+        else:
+            whole.add(layout.shape)
     found = [
         (value, layout)
         for value, layout in _placed(record.with_role("output"))
-        if not layout.is_split and not layout.unreduced and value.requested is None and value.name not in skip
+        if not layout.is_split
+        and not layout.unreduced
+        and value.requested is None
+        and value.name not in skip
         # A result shaped like a replicated input, such as an updated weight, may well follow that.
-        and layout.shape in sharded and not (layout.shape in whole and value.reads_inputs)
-    ]  # fmt: skip
+        and layout.shape in sharded
+        and not (layout.shape in whole and value.reads_inputs)
+    ]
     for group in _grouped(found, lambda pair: pair[0].variable):
         value, layout = max(group, key=lambda pair: pair[1].nbytes)
-        model = sharded[layout.shape]
-        assert model.layout
+        model, its_layout = sharded[layout.shape]
         where = "on every device" if layout.copies > 1 else "on one device"
         yield Finding(
             "replicated",
@@ -240,10 +267,10 @@ def _replicated_outputs(record: Record, skip: set[str]) -> Iterator[Finding]:
             value.line,
             f"{some_of(v.name for v, _ in group)}: whole {where} "
             f"({format_bytes(sum(x.nbytes for _, x in group))}), though nothing asked for that and "
-            f"{model.name}, of the same shape, is {placement(model.layout)}.",
-            f"Ask for the sharding: {_how_to_ask(value, model.layout)}. Or tie it to "
+            f"{model.name}, of the same shape, is {placement(its_layout)}.",
+            f"Ask for the sharding: {_how_to_ask(value, its_layout)}. Or tie it to "
             f"{model.variable} with shardbook.shard_alike.",
-            sum(x.nbytes - sharded[x.shape].layout.bytes_per_device for _, x in group),  # type: ignore[union-attr]
+            sum(x.nbytes - sharded[x.shape][1].bytes_per_device for _, x in group),
         )
 
 
@@ -282,7 +309,8 @@ def _replicated_leaves(record: Record) -> Iterator[Finding]:
                 "replicated",
                 value.name,
                 value.line,
-                f"{some_of(v.name for v, _ in found)}: whole on every device ({format_bytes(total)}), "
+                f"{some_of(v.name for v, _ in found)}: whole on every device "
+                f"({format_bytes(total)}), "
                 "while leaves like it are sharded.",
                 "Check that a sharding rule matches it. For optimizer state, pass out_shardings "
                 "to the jit of its init.",

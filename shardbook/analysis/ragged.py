@@ -48,7 +48,8 @@ def _bounds(exchange: Exchange, t: Transfer) -> Iterator[Fault]:
         which = "input" if t.src_offset < 0 else "output"
         yield fault(
             max(t.size, 0),
-            f"has the negative {which} offset {min(t.src_offset, t.dst_offset)} for {plural(t.size, 'row')}",
+            f"has the negative {which} offset {min(t.src_offset, t.dst_offset)} for "
+            f"{plural(t.size, 'row')}",
         )
     if t.size > 0 and (excess := t.src_offset + t.size - exchange.operand_rows) > 0:
         yield fault(
@@ -69,7 +70,10 @@ def _overlaps(transfers: Sequence[Transfer]) -> Iterator[Fault]:
         end = other.dst_offset + other.size if other else t.dst_offset
         if other and end > t.dst_offset:
             shared = min(end - t.dst_offset, t.size)
-            text = f"{_route(other)} and {_route(t)} both write {_rows(t.dst_offset, shared)} of device {t.dst}"
+            text = (
+                f"{_route(other)} and {_route(t)} both write "
+                f"{_rows(t.dst_offset, shared)} of device {t.dst}"
+            )
             yield Fault("ragged-overlap", (other, t), shared, text)
         if t.dst_offset + t.size > end:
             furthest[t.dst] = t

@@ -40,7 +40,8 @@ def explain(
     """
     if not callable(fn):
         raise ShardbookError(
-            f"explain needs a function first, not a {type(fn).__name__}.\nWrite explain(fn, *args), or draw(x) for an array."
+            f"explain needs a function first, not a {type(fn).__name__}.\nWrite explain(fn, "
+            "*args), or draw(x) for an array."
         )
     chosen, codes = None if target is None else parse_target(target), checked_codes(ignore)
     ragged.install()

@@ -14,7 +14,7 @@ from shardbook.api import meshes
 from shardbook.api.picture import Picture
 from shardbook.engine import demos, layouts, specs, trees
 from shardbook.model.errors import ShardbookError
-from shardbook.model.layout import Layout
+from shardbook.model.layout import Layout, Spec
 from shardbook.model.mesh import MeshInfo
 from shardbook.model.record import Collective
 from shardbook.views import playground
@@ -42,8 +42,11 @@ def explore(
         return _with_sliders(
             function, {name: _values(name, values) for name, values in sliders.items()}
         )
-    sizes = {"x": 4, "y": 2} if mesh is None else dict(getattr(mesh, "shape", mesh))
+    sizes = (
+        {"x": 4, "y": 2} if mesh is None else dict(mesh.shape if isinstance(mesh, Mesh) else mesh)
+    )
     info = playground.imagined_mesh(sizes)
+    chosen: Spec
     if spec is None:
         chosen = tuple(
             (axis,) if n % size == 0 else () for n, (axis, size) in zip(shape, sizes.items())
@@ -70,7 +73,8 @@ def _real(sizes: dict[str, int]) -> Mesh:
     needed, have = math.prod(sizes.values()), max(jax.device_count(), jax.device_count("cpu"))
     if needed > have:
         raise ShardbookError(
-            f"This needs {needed} devices, and there are {have}. Run shardbook.setup({needed}) first."
+            f"This needs {needed} devices, and there are {have}. Run "
+            f"shardbook.setup({needed}) first."
         )
     return meshes.mesh(sizes)
 
@@ -99,7 +103,8 @@ def _values(name: str, values: Iterable[Any]) -> list[Any]:
 def _with_sliders(function: Any, options: dict[str, list[Any]]) -> Picture:
     if not callable(function) or not options:
         raise ShardbookError(
-            "Sliders need a function and its values.\nWrite explore(f, skew=[0, 1, 2]), or explore(shape=(8, 8))."
+            "Sliders need a function and its values.\nWrite explore(f, skew=[0, 1, 2]), or "
+            "explore(shape=(8, 8))."
         )
 
     def document(**values: Any) -> Document:

@@ -93,12 +93,14 @@ def _receive(tap: engine.Show, values: tuple[Value, ...], arrays: tuple[Any, ...
         if tap.trips is not None and count >= tap.trips:
             _report(tap)
         elif tap.trips is None and not output.is_notebook():
-            # A script has no end of a cell at which to sum up a while loop.
-            if count <= _UNCOUNTED_SHOWN or str(count).rstrip("0") == "1":
-                note = f"In a loop: run {count}." + " From here, only each power of ten." * (
-                    count == _UNCOUNTED_SHOWN
-                )
-                _display(values, note)
+            _sample(values, count)
+
+
+def _sample(values: tuple[Value, ...], count: int) -> None:
+    """A script has no end of a cell at which to sum up a while loop."""
+    if count <= _UNCOUNTED_SHOWN or str(count).rstrip("0") == "1":
+        thinning = " From here, only each power of ten." * (count == _UNCOUNTED_SHOWN)
+        _display(values, f"In a loop: run {count}.{thinning}")
 
 
 def _report(tap: engine.Show) -> None:
@@ -116,7 +118,7 @@ def _display(values: tuple[Value, ...], note: str) -> None:
     arrays_picture(values, (), [Paragraph(note, "muted")] * bool(note))._ipython_display_()
 
 
-def flush(*_: Any) -> None:
+def flush() -> None:
     """Waits for running programs, and displays what they saw. Widgets need the main thread."""
     if not (output.is_notebook() and engine.was_lowered()):
         return

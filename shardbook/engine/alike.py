@@ -97,6 +97,7 @@ def shard_alike(x: Any, y: Any) -> tuple[Any, Any]:
     Under ``jit`` the compiler propagates the sharding in both directions. ``x`` and ``y`` are
     arrays of one shape, or pytrees of one structure.
     """
+    structure: Any
     (left, structure), (right, other) = jax.tree_util.tree_flatten_with_path(x), jax.tree.flatten(y)
     if structure != other:
         raise ShardbookError(

@@ -58,7 +58,7 @@ class _Hooks(ast.NodeTransformer):
         names = tuple(dict.fromkeys(_bound(node)))
         if not names:
             return node
-        arguments: list[ast.expr] = [ast.Constant(v) for v in (node.lineno, *names)]
+        arguments: list[ast.expr] = [ast.Constant(node.lineno), *map(ast.Constant, names)]
         hook = ast.Expr(ast.Call(ast.Name(HOOK, ast.Load()), arguments, []))
         return [node, ast.copy_location(hook, node)]
 

@@ -11,9 +11,10 @@ import jax
 from shardbook.analysis import findings
 from shardbook.engine import codegen, compare_runs, devices, previews, probes
 from shardbook.engine.body import LAST
-from shardbook.engine.cell import Cell, Results, needs_spec
+from shardbook.engine.cell import Cell
 from shardbook.engine.compiler import Variant
 from shardbook.engine.guard import Snapshot
+from shardbook.engine.leaving import Results, needs_spec
 from shardbook.engine.notebook import BoundCell
 from shardbook.engine.program import Program
 from shardbook.engine.runner import Options, Run

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from shardbook.engine import layouts, specs
 from shardbook.engine.body import LAST
-from shardbook.engine.cell import Results
+from shardbook.engine.leaving import Results
 from shardbook.engine.notebook import BoundCell
 from shardbook.engine.program import Program
 from shardbook.model.notation import spec_as_python
@@ -39,7 +39,10 @@ def mesh_code(mesh: Mesh, name: str = "mesh") -> list[str]:
     lines = ["import jax", "import numpy as np", ""]
     if devices[0].platform == "cpu" and not mesh.is_multi_process:
         lines += [
-            f"# In a new process, first: jax.config.update('jax_num_cpu_devices', {len(everything)})"
+            (
+                "# In a new process, first: jax.config.update('jax_num_cpu_devices', "
+                f"{len(everything)})"
+            )
         ]
     return [
         *lines,
@@ -137,7 +140,8 @@ def plain_jax(bound: BoundCell, program: Program, results: Results) -> str:
     ]
     if shared:
         lines.append(
-            f"    # Helpers read {', '.join(shared)} as globals. Pass them on, or jit bakes them in."
+            f"    # Helpers read {', '.join(shared)} as globals. Pass them on, or jit bakes "
+            "them in."
         )
     lines += [*"\n".join(_indented(tuple(source[1:]))).strip("\n").split("\n")]
     lines += [f"    return {', '.join(outputs) or '()'}", "", ""]

@@ -239,7 +239,7 @@ class Communication:
                 sources = site.equation.outvars
                 break
         atoms = cause.equation.invars if cause else []
-        operands = [v for v in atoms if jaxprs.is_variable(v) and getattr(v.aval, "shape", ())]
+        operands = [v for v in atoms if jaxprs.is_variable(v) and getattr(v.aval, "ndim", 0) > 0]
         # Only a scan's stacked inputs arrive through a dynamic slice of the loop's state.
         if not sources and len(operands) > 1 and found.context.in_loop:
             sliced = any(i.opcode == "dynamic-slice" for i in _upstream(found))

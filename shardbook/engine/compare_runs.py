@@ -71,7 +71,8 @@ def mismatch(array: Any, reference: Any, value: Value, input_scale: float) -> It
         index = tuple(map(int, np.argwhere(~np.atleast_1d(close))[0]))[: got.ndim]
         problem = (
             f"differs from the same cell on one device in {np.size(close) - np.sum(close):,} of "
-            f"{np.size(close):,} elements. At {list(index)} it is {got[index]}, not {expected[index]}"
+            f"{np.size(close):,} elements. At {list(index)} it is {got[index]}, not "
+            f"{expected[index]}"
         )
     yield Finding(
         "mismatch",

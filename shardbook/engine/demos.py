@@ -45,7 +45,8 @@ def run_collective(mesh: Mesh, name: str, axis: str) -> tuple[Record, np.ndarray
         f"@jax.shard_map(mesh=mesh, in_specs={spec}, out_specs={spec})",
         "def f(block):",
         "    return " + COLLECTIVES[name].format(axis=axis, size=size),
-        f"arguments = [jax.device_put(np.arange({mesh.size * length}, dtype='int32'), jax.NamedSharding(mesh, {spec}))]",
+        f"arguments = [jax.device_put(np.arange({mesh.size * length}, dtype='int32'), "
+        f"jax.NamedSharding(mesh, {spec}))]",
     ]
     record, after, code = _run_source(lines, mesh)
     return record, np.arange(mesh.size * length).reshape(mesh.size, length), after, code
@@ -63,7 +64,8 @@ def run_exchange(mesh: Mesh, counts: np.ndarray) -> tuple[Record, str]:
         f"    output = jax.numpy.zeros_like(rows, shape=({room},))",
         "    return jax.lax.ragged_all_to_all(rows, output, *numbers, axis_name='x')",
         f"rows = np.arange(1, {mesh.size * rows + 1}, dtype='int32')",
-        "arguments = [rows, input_offsets.ravel(), counts.ravel(), output_offsets.ravel(), counts.T.ravel()]",
+        "arguments = [rows, input_offsets.ravel(), counts.ravel(), output_offsets.ravel(), "
+        "counts.T.ravel()]",
     ]
     record, _, code = _run_source(lines, mesh, ("# On CPU, first: shardbook.setup()",))
     return record, code
@@ -84,7 +86,7 @@ def placement_code(*steps: Layout) -> str:
     )
 
 
-def plan_reshard(array: Any, source: Any, destination: NamedSharding) -> Record:
+def plan_reshard(array: Any, source: Any, destination: Any) -> Record:
     """What XLA compiles for this change of sharding."""
     typed = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=source)
     with jax.set_mesh(destination.mesh):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -51,7 +52,7 @@ def _meshes(shardings: Sequence[Any], closed: Any) -> Iterator[Any]:
         if isinstance(sharding, NamedSharding):
             yield sharding.mesh
         elif isinstance(sharding, Sharding) and sharding.num_devices > 1:
-            yield Mesh(np.array(sorted(sharding.device_set, key=lambda d: d.id)), ("devices",))
+            yield Mesh(np.array(sorted(sharding.device_set, key=attrgetter("id"))), ("devices",))
 
 
 def _open_jit(closed: Any, inputs: list[Input], outputs: list[Output]) -> Any:
@@ -71,7 +72,8 @@ def _open_jit(closed: Any, inputs: list[Input], outputs: list[Output]) -> Any:
                     sharding, operand.aval.ndim
                 ):
                     raise ShardbookError(
-                        f"{item.name} is sharded as {getattr(item.sharding, 'spec', item.sharding)}, but "
+                        f"{item.name} is sharded as "
+                        f"{getattr(item.sharding, 'spec', item.sharding)}, but "
                         f"the function's in_shardings say {getattr(sharding, 'spec', sharding)}.\n"
                         "Move it there first, with jax.device_put."
                     )

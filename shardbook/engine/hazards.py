@@ -14,7 +14,25 @@ from shardbook.model.record import Finding
 from shardbook.model.source import Source
 from shardbook.model.units import format_axes
 
-_ELEMENTWISE = frozenset("add sub mul div select_n lt le gt ge and or xor max min sort".split())
+_ELEMENTWISE = frozenset(
+    [
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "select_n",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "and",
+        "or",
+        "xor",
+        "max",
+        "min",
+        "sort",
+    ]
+)
 _USER_NAMES = {"psum_invariant": "psum", "psum2": "psum", "reduce_scatter": "psum_scatter"}
 
 
@@ -148,7 +166,8 @@ class Hazards(Dataflow):
                     f"{construct} ({_source(branch).where}) whose predicate can differ along "
                     f"{format_axes(differing)}. Devices that reach it would wait for those that "
                     "do not, and XLA would then abort the process.",
-                    f"Move the {name} outside and choose with jnp.where, or make the devices agree: "
+                    f"Move the {name} outside and choose with jnp.where, or make the "
+                    "devices agree: "
                     f"jax.lax.pmax(predicate.astype(int), {_axes_literal(differing)}) > 0.",
                     severity="error",
                 )

@@ -78,7 +78,8 @@ def _explanation(error: Exception, line: str, axes: Sequence[str], kind: str | N
         change = f": it starts as {types[0]} and becomes {types[1]}" if len(types) == 2 else ""
         return (
             f"A loop's carry changes the axes along which it varies{change}.\nMake both vary "
-            f"alike, usually at the start: {compat.spell_vary('initial', repr(varying or tuple(axes)))}."
+            "alike, usually at the start: "
+            f"{compat.spell_vary('initial', repr(varying or tuple(axes)))}."
         )
     if "out_specs" in text and re.search("statically inferred|could not infer|varying", text):
         named = re.search(r"(?:and not|mesh ax[ie]s) \{?'?([^\s',{}]+)", text)

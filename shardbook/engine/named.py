@@ -10,9 +10,9 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from shardbook.engine import specs, trees
 from shardbook.engine.body import LAST
-from shardbook.engine.cell import UNSPECIFIED, is_numeric
+from shardbook.engine.cell import UNSPECIFIED
 from shardbook.engine.notebook import BoundCell, abstract
-from shardbook.engine.trees import Leaf
+from shardbook.engine.trees import Leaf, is_numeric
 from shardbook.model.errors import ShardbookError
 from shardbook.model.units import plural
 

@@ -14,10 +14,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shardbook.engine import compat, devices, guard, jax_errors, layouts, specs, state, trees
-from shardbook.engine.cell import UNSPECIFIED, Cell, CellFunction, Environment, Results, is_numeric
+from shardbook.engine.cell import UNSPECIFIED, Cell
+from shardbook.engine.leaving import Results
 from shardbook.engine.program import Input, Output, Program
 from shardbook.engine.reach import Reach
-from shardbook.engine.trees import Leaf, Skeleton
+from shardbook.engine.tracing import CellFunction, Environment
+from shardbook.engine.trees import Leaf, Skeleton, is_numeric
 from shardbook.model.errors import ShardbookError, did_you_mean
 
 

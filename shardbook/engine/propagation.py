@@ -80,8 +80,8 @@ class Propagation:
             for number in range(len(instruction.shapes)):
                 tiling = self._tiling(instruction, number, variable.aval)
                 if tiling and (not used or None in used or number in used):
-                    index = instruction.numbers("index") or [number if used - {None} else None]
-                    yield index[0], tiling
+                    element = number if used - {None} else None
+                    yield next(iter(instruction.numbers("index")), element), tiling
 
     def _operands(self, variable: Any) -> Iterator[Tiling]:
         """Constants lose their mark, but can be found as the operand of what uses them."""

@@ -60,9 +60,13 @@ def emulate(
     if not operand.size or not output.size:
         return output
     exchange = partial(
-        lax.all_to_all, axis_name=axis_name, split_axis=0, concat_axis=0, tiled=True,
+        lax.all_to_all,
+        axis_name=axis_name,
+        split_axis=0,
+        concat_axis=0,
+        tiled=True,
         axis_index_groups=groups,
-    )  # fmt: skip
+    )
     arrays = (operand, output, input_offsets, send_sizes, output_offsets)
     varying = set(axis_name).union(*(compat.typed_varying(jax.typeof(a)) for a in arrays))
     operand, output, *numbers = (compat.vary(array, varying) for array in arrays)
@@ -86,9 +90,11 @@ def emulate(
         if not unrolled:
             received = exchange(jnp.take(operand, sources.ravel(), axis=0, mode="clip"))
             return done + chunk, result.at[targets.ravel()].set(received, mode="drop")
-        received = exchange(jnp.concatenate([
-            jnp.take(operand, sources[peer], axis=0, mode="clip") for peer in range(peers)
-        ]))  # fmt: skip
+        received = exchange(
+            jnp.concatenate(
+                [jnp.take(operand, sources[peer], axis=0, mode="clip") for peer in range(peers)]
+            )
+        )
         for peer, piece in enumerate(jnp.split(received, peers)):
             result = result.at[targets[peer]].set(piece, mode="drop")
         return done + chunk, result

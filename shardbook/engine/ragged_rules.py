@@ -22,9 +22,14 @@ def _transpose(cotangent: Any, operand: Any, output: Any, *numbers: Any, **param
     arrivals = from_peers(landings)
     if ad.is_undefined_primal(operand):
         gradients[0] = lax.ragged_all_to_all_p.bind(
-            cotangent, ad.zeros_like_aval(operand.aval), arrivals, recv_sizes, from_peers(starts),
-            send_sizes, **params,
-        )  # fmt: skip
+            cotangent,
+            ad.zeros_like_aval(operand.aval),
+            arrivals,
+            recv_sizes,
+            from_peers(starts),
+            send_sizes,
+            **params,
+        )
     if ad.is_undefined_primal(output):
         edges = jnp.zeros(len(cotangent), jnp.int32)
         edges = (

@@ -151,14 +151,14 @@ class Reach:
         cls = type(value)
         is_users = is_users_class(cls) or isinstance(value, SimpleNamespace | argparse.Namespace)
         if not jax.tree_util.all_leaves([value]):
-            leaves, structure = jax.tree.flatten(value, lambda node: node is not value)
+            leaves = jax.tree.leaves(value, lambda node: node is not value)
             parts = [self._visit(leaf, label, traced=traced) for leaf in leaves]
             # Attributes that are not children, such as an activation function, count too.
             ids = set(map(id, leaves))
             static = (
                 [v for v in attributes_of(value).values() if id(v) not in ids] if is_users else []
             )
-            return structure.num_nodes, [cls, *static], parts, False
+            return len(leaves), [cls, *static], parts, False
         if is_users:
             return cls, [cls, *attributes_of(value).values()], [], True
         if callable(value):

@@ -66,7 +66,8 @@ class Show(taps.Tap):
             self._lower_sharded(ctx, operands)
 
     def _lower_sharded(self, ctx: Any, operands: Sequence[Any]) -> None:
-        avals, shardings = ctx.avals_in, {}
+        avals = ctx.avals_in
+        shardings: dict[int, Any] = {}
         constant = list(map(taps.is_constant, operands))
 
         def describe(number: int) -> Value:

@@ -27,8 +27,20 @@ _MARK = re.compile(r"sb~(\d+)")
 _FRAMEWORKS = ("jax", "jaxlib", "flax", "optax", "equinox", "chex", "numpy", "einops", "shardbook")
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
 RELABELLING = frozenset(
-    "convert_element_type transpose reshape squeeze copy copy_p pvary sharding_constraint reshard "
-    "stop_gradient mesh_cast name".split()
+    [
+        "convert_element_type",
+        "transpose",
+        "reshape",
+        "squeeze",
+        "copy",
+        "copy_p",
+        "pvary",
+        "sharding_constraint",
+        "reshard",
+        "stop_gradient",
+        "mesh_cast",
+        "name",
+    ]
 )
 """Primitives whose result a person would still call by the operand's name."""
 

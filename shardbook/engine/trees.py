@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from shardbook.engine import layouts
+
 Path = tuple[Any, ...]
 _TRACED = object()
 
@@ -71,6 +73,7 @@ class Skeleton:
             for name, structure in self.structures.items()
         ]
         if self.twins:
+            outline: Any
             nodes, outline = jax.tree.flatten(trees, is_leaf=_is_nnx_variable)
             trees = outline.unflatten([nodes[self.twins.get(i, i)] for i in range(len(nodes))])
         return dict(zip(self.structures, trees))
@@ -92,3 +95,9 @@ def split(
             if _is_nnx_variable(node) and first.setdefault(id(node), number) != number:
                 twins[number] = first[id(node)]
     return traced, Skeleton(structures, fillers, twins)
+
+
+def is_numeric(value: Any) -> bool:
+    if isinstance(value, jax.Array | jax.ShapeDtypeStruct | bool | int | float | complex):
+        return True
+    return layouts.is_array(value) and value.dtype.kind not in "OUSMm"

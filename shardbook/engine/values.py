@@ -106,9 +106,16 @@ class Values:
         requested = layout.spec if item.asked and layout else self._requested(variable)
         aval = variable.aval
         return Value(
-            item.name, "output", line, str(aval.dtype), tuple(aval.shape), layout,
-            requested=requested, reads_inputs=item.reads_inputs, state_of=item.state_of,
-        )  # fmt: skip
+            item.name,
+            "output",
+            line,
+            str(aval.dtype),
+            tuple(aval.shape),
+            layout,
+            requested=requested,
+            reads_inputs=item.reads_inputs,
+            state_of=item.state_of,
+        )
 
     @cached_property
     def _live(self) -> set[Any]:

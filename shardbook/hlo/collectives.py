@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from shardbook.hlo.devices import Groups, parse_groups
 from shardbook.hlo.parse import Instruction, Module, Shape
@@ -20,7 +19,8 @@ _CONTINUATIONS = ("-done", "-update")
 IsCounted = Callable[[Instruction], bool]
 
 
-class Context(NamedTuple):
+@dataclass(frozen=True)
+class Context:
     """How a computation is reached."""
 
     count: int | None = 1

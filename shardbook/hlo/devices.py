@@ -79,7 +79,7 @@ def _parse_groups(text: str, partitions: int) -> Groups | None:
             return None
     except (ValueError, KeyError, IndexError, ArithmeticError):
         return None
-    valid = all(row and 0 <= min(row) and max(row) < partitions for row in rows)
+    valid = all(row and min(row) >= 0 and max(row) < partitions for row in rows)
     return tuple(map(tuple, rows)) if valid else None
 
 

@@ -6,7 +6,6 @@ import ast
 import keyword
 import re
 import unicodedata
-from collections import ChainMap
 from typing import Any
 
 import jax
@@ -29,7 +28,7 @@ _ALWAYS_KNOWN = {
 
 def evaluate(expression: str, namespace: dict[str, Any], what: str) -> Any:
     # A notebook's own P may be something else, such as a matrix.
-    scope = dict(ChainMap({"P": PartitionSpec}, namespace, _ALWAYS_KNOWN))
+    scope = {**_ALWAYS_KNOWN, **namespace, "P": PartitionSpec}
     try:
         return eval(compile(expression, "<magic line>", "eval", dont_inherit=True), scope)
     except ShardbookError:
@@ -129,11 +128,14 @@ def parse_mesh(line: str, namespace: dict[str, Any], current: Mesh | None = None
     if isinstance(value, dict) or (isinstance(value, Mesh) and platform):
         explicit = explicit or bool(getattr(value, "explicit_axes", ()))
         return meshes.mesh(
-            dict(getattr(value, "shape", value)), explicit=explicit, platform=platform
+            dict(value.shape) if isinstance(value, Mesh) else value,
+            explicit=explicit,
+            platform=platform,
         )
     if not isinstance(value, Mesh) or value.empty:
         raise ShardbookError(
-            f"{' '.join(rest)} is a {type(value).__name__}, not a Mesh.\nGive a jax.sharding.Mesh, or sizes: x=4 y=2."
+            f"{' '.join(rest)} is a {type(value).__name__}, not a Mesh.\nGive a "
+            "jax.sharding.Mesh, or sizes: x=4 y=2."
         )
     value = devices.refreshed(value)
     return devices.made_explicit(value) if explicit else value

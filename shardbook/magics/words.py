@@ -18,7 +18,8 @@ def split(line: str, *, join: bool = True) -> list[str]:
 
     With ``join``, ``a = b`` and ``a [x]`` are one word each.
     """
-    words, open_brackets = [""], []
+    words = [""]
+    open_brackets: list[str] = []
     for token in _TOKEN.findall(line):
         if token.startswith("#"):
             break
@@ -66,7 +67,8 @@ def take_options(
             option, has_value, value = word.partition("=")
             if option not in known:
                 raise ShardbookError(
-                    f"{magic} has no option {option}.{did_you_mean(option, known)}\nIts options are {', '.join(known)}."
+                    f"{magic} has no option {option}.{did_you_mean(option, known)}\nIts "
+                    f"options are {', '.join(known)}."
                 )
             if has_value and not known[option]:
                 raise ShardbookError(f"{option} takes no value.\nWrite just {option}.")

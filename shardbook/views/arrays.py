@@ -28,7 +28,10 @@ def value_drawing(value: Value, role: str = "") -> Drawing | None:
 def summary(value: Value) -> str:
     """One line on a value's type and placement."""
     if value.blocks and not value.layout:
-        text = f"{notation.array_type(value.dtype, value.shape)} per device, {blocks.varying_text(value)}"
+        text = (
+            f"{notation.array_type(value.dtype, value.shape)} per device, "
+            f"{blocks.varying_text(value)}"
+        )
     else:
         where = (
             notation.placement(value.layout)
@@ -55,7 +58,7 @@ def value_document(value: Value, role: str = "") -> list[Part]:
 def leaf_table(
     values: Sequence[Value], most: int = MOST_ROWS, *, roles: bool = False
 ) -> list[Part]:
-    """A row for each leaf. If there are too many, leaves that are alike share one, largest first."""
+    """A row for each leaf. If there are too many, those alike share one, largest first."""
     groups = [[value] for value in values]
     if len(groups) > most:
         alike = defaultdict(list)
@@ -86,7 +89,8 @@ def leaf_table(
     if rest := [value for group in groups[most:] for value in group]:
         parts.append(
             Paragraph(
-                f"and {plural(len(rest), 'smaller array')}, {format_bytes(_bytes(rest))} per device",
+                f"and {plural(len(rest), 'smaller array')}, {format_bytes(_bytes(rest))} "
+                "per device",
                 "muted",
             )
         )
@@ -98,7 +102,7 @@ def _bytes(values: Sequence[Value]) -> int:
 
 
 def mesh_lines(values: Sequence[Value]) -> list[Part]:
-    meshes = [v.layout.mesh if v.layout else v.blocks and v.blocks.mesh for v in values]
+    meshes = [v.layout.mesh if v.layout else v.blocks.mesh if v.blocks else None for v in values]
     return [Paragraph(mesh.describe(), "muted") for mesh in dict.fromkeys(filter(None, meshes))]
 
 
@@ -112,7 +116,10 @@ def arrays_document(values: Sequence[Value]) -> Document:
         rest = len(values) - MOST_ROWS
         return [*mesh_lines(values), *shown, *[Paragraph(f"and {rest} more", "muted")] * (rest > 0)]
     whole = sum(value.layout.nbytes for value in values if value.layout)
-    total = f"{plural(len(values), 'array')}: {format_bytes(whole)} in all, {format_bytes(_bytes(values))} per device"
+    total = (
+        f"{plural(len(values), 'array')}: {format_bytes(whole)} in all, "
+        f"{format_bytes(_bytes(values))} per device"
+    )
     return [*mesh_lines(values), *leaf_table(values), Paragraph(total)]
 
 

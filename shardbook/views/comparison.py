@@ -37,10 +37,15 @@ def comparison_table(names: Sequence[str], records: Sequence[Record]) -> Table:
             row("estimated for", lambda r: str(r.estimate.target) if r.estimate else ""),
             row(
                 "estimated communication",
-                lambda r: format_seconds(r.estimate and r.estimate.communication),
+                lambda r: format_seconds(r.estimate.communication if r.estimate else None),
             ),
-            row("estimated compute", lambda r: format_seconds(r.estimate and r.estimate.compute)),
-            row("estimated step", lambda r: format_seconds(r.estimate and r.estimate.step)),
+            row(
+                "estimated compute",
+                lambda r: format_seconds(r.estimate.compute if r.estimate else None),
+            ),
+            row(
+                "estimated step", lambda r: format_seconds(r.estimate.step if r.estimate else None)
+            ),
             row("bound by", lambda r: r.estimate.bound if r.estimate else "unknown"),
         ]
     return Table(["", *names], [*rows, row("findings", _findings)])

@@ -62,15 +62,21 @@ class ExchangeView:
         rows, padded = int(exchange.traffic.sum()), exchange.bytes_if_padded
         saved = padded - exchange.bytes_moved
         heading = Paragraph(
-            f"{exchange.label}: {plural(rows, 'row')}, {format_bytes(exchange.bytes_moved)}. The busiest "
-            f"receiver has {exchange.imbalance:.2f}× the mean. Padding every slice to the largest would "
-            f"move {format_bytes(padded)}, so this saves {format_bytes(saved)} ({saved / max(padded, 1):.0%}).",
+            f"{exchange.label}: {plural(rows, 'row')}, "
+            f"{format_bytes(exchange.bytes_moved)}. The busiest "
+            f"receiver has {exchange.imbalance:.2f}× the mean. Padding every slice to the "
+            "largest would "
+            f"move {format_bytes(padded)}, so this saves {format_bytes(saved)} "
+            f"({saved / max(padded, 1):.0%}).",
             lead=f"ragged all-to-all over {format_axes(exchange.axes)},",
         )
         matrix = traffic_drawing(
-            exchange.traffic, exchange.devices, "rows",
-            faulty={(t.src, t.dst) for t in self._faulty}, capacity=exchange.output_rows,
-        )  # fmt: skip
+            exchange.traffic,
+            exchange.devices,
+            "rows",
+            faulty={(t.src, t.dst) for t in self._faulty},
+            capacity=exchange.output_rows,
+        )
         flow = Drawing(lambda: self._scene(None), self._listing)
         many = len(exchange.devices) >= _MATRIX_LEADS_FROM_DEVICES
         if not self._is_filtered and (many or len(self.transfers) > _MOST_RIBBONS):
@@ -153,8 +159,10 @@ class ExchangeView:
             _clipped(t.dst_offset, t.size, exchange.output_rows),
         )
         tip = (
-            f"device {t.src}: input_offsets[{t.slot}]={t.src_offset}, send_sizes[{t.slot}]={t.size}, "
-            f"output_offsets[{t.slot}]={t.dst_offset}\ndevice {t.dst}: recv_sizes[{t.recv_slot}]={t.expected}"
+            f"device {t.src}: input_offsets[{t.slot}]={t.src_offset}, "
+            f"send_sizes[{t.slot}]={t.size}, "
+            f"output_offsets[{t.slot}]={t.dst_offset}\ndevice {t.dst}: "
+            f"recv_sizes[{t.recv_slot}]={t.expected}"
             f"\n{self._values(t)}"
         )
         return Ribbon(
@@ -203,9 +211,12 @@ class ExchangeView:
             if entries
         }
         scene = flow_scene(
-            flow, widest_unit=34, marks=marks,
-            focus=ribbons[shown[-1]] if self.step and shown else None, fault_rows=self._fault_rows(),
-        )  # fmt: skip
+            flow,
+            widest_unit=34,
+            marks=marks,
+            focus=ribbons[shown[-1]] if self.step and shown else None,
+            fault_rows=self._fault_rows(),
+        )
         scene.items[:0] = tables.items
         scene.cover(tables.width, tables.height)
         if matrix and tables.width + matrix.width <= _WIDEST:

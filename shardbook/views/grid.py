@@ -101,7 +101,10 @@ def _sides(layout: Layout) -> tuple[list[int], list[int]]:
 
 def copies_text(layout: Layout) -> str:
     if layout.unreduced:
-        sums = f"unreduced: the sum of {layout.partials} devices' parts, over {format_axes(layout.unreduced)}"
+        sums = (
+            f"unreduced: the sum of {layout.partials} devices' parts, over "
+            f"{format_axes(layout.unreduced)}"
+        )
         return sums + (f", {layout.copies} copies" if layout.copies > 1 else "")
     if layout.is_replicated:
         return f"replicated, {layout.copies} copies"
@@ -124,7 +127,10 @@ class Grid:
         layout, (rows, cols) = self._layout, self._edges
         lines = [f"{notation.array_type(layout.dtype, layout.shape)}  {notation.placement(layout)}"]
         if layout.mesh:
-            size = f"block {format_shape(layout.shard_shape)}, {format_bytes(layout.bytes_per_device)} per device"
+            size = (
+                f"block {format_shape(layout.shard_shape)}, "
+                f"{format_bytes(layout.bytes_per_device)} per device"
+            )
             lines += (
                 [size, copies_text(layout)]
                 if layout.copies > 1 or layout.unreduced

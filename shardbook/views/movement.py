@@ -22,8 +22,12 @@ _MEANINGS = {
     "all-gather": "Every device ends with all the group's blocks, in order.",
     "all-reduce": "Every device ends with the sum (or maximum, or minimum) of the group's blocks.",
     "reduce-scatter": "The blocks are summed, and each device keeps one part of the sum.",
-    "all-to-all": "Each device cuts its block into parts, and sends part j to the group's device j.",
-    "collective-permute": "Each device sends its block to one other. One that gets nothing holds zeros.",
+    "all-to-all": (
+        "Each device cuts its block into parts, and sends part j to the group's device j."
+    ),
+    "collective-permute": (
+        "Each device sends its block to one other. One that gets nothing holds zeros."
+    ),
 }
 
 
@@ -100,9 +104,9 @@ def collective_document(collective: Collective) -> list[Part]:
     )
     others = len(collective.groups) - 1
     scope = (
-        f" Shown for devices {format_ids(collective.groups[0])}; {plural(others, 'more group')} alike."
-        * bool(others)
-    )
+        f" Shown for devices {format_ids(collective.groups[0])}; "
+        f"{plural(others, 'more group')} alike."
+    ) * bool(others)
     return [
         *parts,
         _flow_drawing(flow) if flow else _matrix_of(collective),
@@ -116,7 +120,10 @@ def reshard_document(
     """``compiled`` is what XLA does, or why that is not known."""
     before, after, traffic = reshard.before, reshard.after, reshard.traffic
     assert after.mesh
-    least = f"{format_bytes(traffic.sum())} in all, at most {format_bytes(traffic.sum(axis=0).max())} into one device."
+    least = (
+        f"{format_bytes(traffic.sum())} in all, at most "
+        f"{format_bytes(traffic.sum(axis=0).max())} into one device."
+    )
     if isinstance(compiled, str):
         actual = compiled
     elif compiled:
@@ -126,7 +133,10 @@ def reshard_document(
             for c in compiled
         ]
         total = sum(collective.total_bytes * count for collective, count in zip(compiled, senders))
-        actual = f"{format_bytes(total)} in all, up to {format_bytes(each)} from one device: {', then '.join(map(operation, compiled))}."
+        actual = (
+            f"{format_bytes(total)} in all, up to {format_bytes(each)} from one "
+            f"device: {', then '.join(map(operation, compiled))}."
+        )
     else:
         actual = "no communication."
     few = len(reshard.devices) <= _MOST_DEVICES_AS_RIBBONS and before.size

@@ -97,7 +97,8 @@ def warn(paragraphs: Document) -> None:
 def progress(text: str) -> Iterator[None]:
     """Counts the seconds of slow work on one line, which it then wipes. Only for a person."""
     watched = _this_run()[0] is not None or (sys.stdout.isatty() and not is_notebook())
-    done, written = threading.Event(), []
+    done = threading.Event()
+    written: list[str] = []
 
     def tick(stream: Any, start: float) -> None:
         while not done.wait(1.0 if written else _SECONDS_BEFORE_PROGRESS):

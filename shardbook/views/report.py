@@ -49,9 +49,12 @@ def _arrays(record: Record) -> list[Part]:
     staying = {
         value.name: value
         for value in record.with_role("intermediate")
-        if value.blocks and value.blocks.corners and value.varying != ()
-        and value.name not in leaving and not value.name.startswith("_")
-    }  # fmt: skip
+        if value.blocks
+        and value.blocks.corners
+        and value.varying != ()
+        and value.name not in leaving
+        and not value.name.startswith("_")
+    }
     inside = [] if record.exchanges else list(staying.values())[-2:]
     ends = inputs + outputs
     if not record.exchanges and len(ends) <= _MOST_GRIDS and all(value.layout for value in ends):
@@ -183,11 +186,15 @@ def estimate_line(record: Record) -> list[Part]:
     if not estimate:
         return []
     text = (
-        f"communication {'' if estimate.complete else 'at least '}{format_seconds(estimate.communication)}, "
+        "communication "
+        f"{'' if estimate.complete else 'at least '}{format_seconds(estimate.communication)}, "
         f"compute {format_seconds(estimate.compute)}. "
     )
     if estimate.compute is not None:
-        text += f"Bound by {estimate.bound}: {format_seconds(estimate.step)} a step, if the two overlap. "
+        text += (
+            f"Bound by {estimate.bound}: {format_seconds(estimate.step)} a step, if the "
+            "two overlap. "
+        )
     return [
         Paragraph(
             text + "From peak rates; nothing was timed.", lead=f"Estimate for {estimate.target}:"

@@ -10,7 +10,8 @@ from typing import NamedTuple
 # Paul Tol's "light" scheme, made for colour-blind readers and dark labels, with lavender in
 # place of its grey, which would read as padding. Nine, so that no power of two gives stripes.
 PALETTE = (
-    "#77AADD", "#EE8866", "#EEDD88", "#44BB99", "#FFAABB", "#99DDFF", "#BBCC33", "#C3B1E8", "#AAAA00",
+    "#77AADD", "#EE8866", "#EEDD88", "#44BB99", "#FFAABB",
+    "#99DDFF", "#BBCC33", "#C3B1E8", "#AAAA00",
 )  # fmt: skip
 INK = "currentColor"
 """Follows the notebook's theme."""

@@ -55,15 +55,19 @@ def traffic_drawing(
 
 
 def _scene(
-    matrix: np.ndarray, devices: Sequence[int], unit: str, spell: Callable[[int], str],
-    faulty: Collection[tuple[int, int]], capacity: int | None,
-) -> Scene:  # fmt: skip
+    matrix: np.ndarray,
+    devices: Sequence[int],
+    unit: str,
+    spell: Callable[[int], str],
+    faulty: Collection[tuple[int, int]],
+    capacity: int | None,
+) -> Scene:
     per_cell = -(-len(devices) // _MOST_CELLS_A_SIDE)
     starts = np.arange(0, len(devices), per_cell)
     cells = np.add.reduceat(np.add.reduceat(matrix, starts, 0), starts, 1)
     loads = np.maximum.reduceat(matrix.sum(axis=0), starts).tolist()
     ids, count, numbered = (
-        [devices[at] for at in starts],
+        list(devices[::per_cell]),
         len(starts),
         len(devices) <= _MOST_NUMBERED,
     )

@@ -73,7 +73,7 @@ def test_the_consumer_is_the_cause(nb):
 
 def test_counts_go_through_nested_loops_and_branches(mesh):
     def body(v):
-        step = lambda c, _: (c + lax.psum(c, "x"), None)  # noqa: E731
+        step = lambda c, _: (c + lax.psum(c, "x"), None)
         v = lax.scan(lambda c, _: lax.scan(step, c, None, length=5), v, None, length=3)[0]
         return lax.cond(lax.pmax(v[0], "x") > 0, lambda u: u * lax.pmin(u, "x"), lambda u: u, v)
 
@@ -146,7 +146,7 @@ def test_layout_drift(nb):
     ]
     assert "layout-drift" not in codes(nb.report(cell.format("-> b[_, _]")))
     mesh = shardbook.mesh(x=4)
-    step = lambda state, g: ({"m": state["m"] + g}, g.sum())  # noqa: E731
+    step = lambda state, g: ({"m": state["m"] + g}, g.sum())
     arguments = {"m": put(arange(8), mesh)}, put(arange(8), mesh, "x")
     assert [(f.code, f.name) for f in explain(step, *arguments).findings] == [
         ("layout-drift", "state['m']")

@@ -70,7 +70,7 @@ def test_in_shard_map(shown, jit, check_vma, explicit):
 
 def test_shuffled_devices_and_keys(shown):
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu"))[[5, 2]], ("x",))
-    body = lambda v: show({"v": v, "key": jax.random.key(7)}, "p")["v"]  # noqa: E731
+    body = lambda v: show({"v": v, "key": jax.random.key(7)}, "p")["v"]
     jax.jit(jax.shard_map(body, mesh=mesh, in_specs=P("x"), out_specs=P("x")))(arange(2))
     text = shown()
     assert "device 5 (x=0): [0]" in text and "device 2 (x=1): [0, 7]" in text
@@ -138,7 +138,7 @@ def test_a_long_while_loop_is_summarised(x, shown):
 
 
 def test_the_cotangent(mesh, x, shown):
-    loss = lambda v: (show(v * 2, "h", cotangent=True) ** 2).sum()  # noqa: E731
+    loss = lambda v: (show(v * 2, "h", cotangent=True) ** 2).sum()
     np.testing.assert_array_equal(jax.jit(jax.grad(loss))(x), 8 * arange(8, 2))
     assert "cotangent of h:  f32[8,2]  P('x', 'y')" in shown()
     jax.jit(mapped(jax.grad(loss), mesh))(x)

@@ -13,7 +13,8 @@ def test_import_changes_nothing():
 
 
 def test_earlier_arrays_survive_more_devices():
-    run_python("""
+    run_python(
+        """
         from support import Notebook
         early = jnp.arange(16.0)
         nb = Notebook()
@@ -26,7 +27,9 @@ def test_earlier_arrays_survive_more_devices():
         assert (nb['split'] + 1)[1] == 3 and nb['f'](nb['c'])[1] == 6
         nb.run('%%shard_jit c[x] --mesh old\\nd = c + split')
         assert nb['d'][1] == 5 and shardbook.mesh(x=-1, platform='cpu').size == 16
-    """, JAX_PLATFORMS="cpu")
+    """,
+        JAX_PLATFORMS="cpu",
+    )
 
 
 @pytest.mark.parametrize(

@@ -156,7 +156,8 @@ def test_a_jax_that_can_run_it_is_left_alone(monkeypatch):
 
 
 def test_it_needs_setup_and_nothing_else():
-    run_python("""
+    run_python(
+        """
         import sys
         from shardbook.engine import ragged
         assert not ragged.runs_natively_on_cpu() or jax.__version_info__ > (0, 12, 1)
@@ -170,7 +171,9 @@ def test_it_needs_setup_and_nothing_else():
         for dst in range(32):
             assert got[dst][got[dst] > 0].tolist() == np.repeat(np.arange(1, 33), counts[:, dst]).tolist()
         assert 'IPython' not in sys.modules
-    """, JAX_PLATFORMS="cpu")
+    """,
+        JAX_PLATFORMS="cpu",
+    )
 
 
 @pytest.mark.parametrize("groups", [None, [[0, 2], [3, 1]]])

@@ -12,7 +12,9 @@ from support import PRELUDE
 
 pytestmark = pytest.mark.browser
 CELLS = [
-    "%load_ext shardbook\n" + PRELUDE + "a, b, rows = np.ones((8, 4)), np.ones((4, 4)), np.arange(8)",
+    "%load_ext shardbook\n"
+    + PRELUDE
+    + "a, b, rows = np.ones((8, 4)), np.ones((4, 4)), np.arange(8)",
     "%%shard_jit a[x, y] b[y, _] -> c[x, _] --mesh 'x=4 y=2'\nc = a @ b",
     "%%shard_map rows[x] -> inbox[x] --mesh x=2\n_numbers = shardbook.ragged_offsets(jnp.array([1, 3]), 'x')\n"
     "inbox = lax.ragged_all_to_all(rows, jnp.zeros(6, int), *_numbers, axis_name='x')",
@@ -37,7 +39,9 @@ def assert_each_shown_once(lab, *, live):
         cell = lab.cell(number)
         expect(cell.locator(".sb-live:visible")).to_have_count(int(live), timeout=60_000)
         expect(cell.locator("img:visible")).to_have_count(int(not live), timeout=60_000)
-        assert "model not found" not in cell.inner_text() and "Loading widget" not in cell.inner_text()
+        assert (
+            "model not found" not in cell.inner_text() and "Loading widget" not in cell.inner_text()
+        )
 
 
 def use_the_controls(lab):
@@ -64,7 +68,11 @@ def use_the_controls(lab):
 
     playground.get_by_label("dim 1").select_option(label="_")
     wait_for(playground, "f32[8@x,8]")
-    for tab, said in (("Reshard", "What XLA does"), ("Collective", "after the real run"), ("Ragged", "output_offsets")):
+    for tab, said in (
+        ("Reshard", "What XLA does"),
+        ("Collective", "after the real run"),
+        ("Ragged", "output_offsets"),
+    ):
         playground.get_by_role("button", name=tab).click()
         wait_for(playground, said)
     assert "<b>$x$&" in shown.locator(".sb-live svg").text_content()
@@ -101,7 +109,9 @@ def test_jupyterlab(lab):
         assert_each_shown_once(lab, live=False)
         lab.stop_kernels()
 
-    subprocess.run([sys.executable, "-m", "nbconvert", "--to", "html", lab.folder / "live.ipynb"], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "nbconvert", "--to", "html", lab.folder / "live.ipynb"], check=True
+    )
     lab.page.route("http*://**", lambda route: route.abort())
     lab.page.goto((lab.folder / "live.html").as_uri())
     assert lab.page.locator(".sb-still img:visible").count() == len(PICTURES)

@@ -53,32 +53,62 @@ def test_the_solution_passes_the_check(path):
 
 def test_nbval_notices_a_changed_sharding(tmp_path):
     notebook = nbformat.read(NOTEBOOKS[0], as_version=4)
-    at = next(n for n, cell in enumerate(notebook.cells) if cell.source.startswith("%%shard_jit a[x, y]"))
+    at = next(
+        n for n, cell in enumerate(notebook.cells) if cell.source.startswith("%%shard_jit a[x, y]")
+    )
     notebook.cells[at].source = notebook.cells[at].source.replace("a[x, y]", "a[_, y]")
     del notebook.cells[at + 1 :]
     nbformat.write(notebook, tmp_path / "changed.ipynb")
     (tmp_path / "conftest.py").write_text((ROOT / "conftest.py").read_text())
-    options = ["--nbval", "--nbval-current-env", "--nbval-sanitize-with", ROOT / "notebooks" / "sanitize.cfg"]
-    done = subprocess.run([sys.executable, "-m", "pytest", *options], cwd=tmp_path, capture_output=True, text=True)
+    options = [
+        "--nbval",
+        "--nbval-current-env",
+        "--nbval-sanitize-with",
+        ROOT / "notebooks" / "sanitize.cfg",
+    ]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", *options], cwd=tmp_path, capture_output=True, text=True
+    )
     assert "1 failed, 4 passed" in done.stdout and "text/plain" in done.stdout
 
 
-@pytest.mark.parametrize(("mesh", "rules"), [("data=8", "{}"), ("data=8", "FSDP"), ("data=2, model=4", "TENSOR")])
+@pytest.mark.parametrize(
+    ("mesh", "rules"), [("data=8", "{}"), ("data=8", "FSDP"), ("data=2, model=4", "TENSOR")]
+)
 def test_the_transformers_totals_match_an_independent_count(nb, mesh, rules):
-    nb.run(*model_of("07_training_step.ipynb"), f"jitted, *args = prepare(shardbook.mesh({mesh}), {rules})")
+    nb.run(
+        *model_of("07_training_step.ipynb"),
+        f"jitted, *args = prepare(shardbook.mesh({mesh}), {rules})",
+    )
     report = shardbook.explain(nb["jitted"], *nb["args"])
     counted = {}
     pattern = r" = (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)\("
     for types, kind in re.findall(pattern, nb["jitted"].lower(*nb["args"]).compile().as_text()):
-        sizes = (nb["np"].prod([int(n) for n in dims.split(",") if n]) for dims in re.findall(r"\[([\d,]*)\]", types))
+        sizes = (
+            nb["np"].prod([int(n) for n in dims.split(",") if n])
+            for dims in re.findall(r"\[([\d,]*)\]", types)
+        )
         counted[kind] = counted.get(kind, 0) + sum(sizes)
-    reported = {kind: sum(nb["np"].prod(c.shape) for c in report.collectives if c.kind == kind) for kind in counted}
+    reported = {
+        kind: sum(nb["np"].prod(c.shape) for c in report.collectives if c.kind == kind)
+        for kind in counted
+    }
     assert reported == counted and {c.kind for c in report.collectives} == set(counted)
-    assert sum(c.line is not None and c.file.endswith("cell") for c in report.collectives) >= 0.95 * len(report.collectives)
-    assert [(f.code, f.severity) for f in report.findings] == [("full-gather", "note")] * (rules == "FSDP")
+    assert sum(
+        c.line is not None and c.file.endswith("cell") for c in report.collectives
+    ) >= 0.95 * len(report.collectives)
+    assert [(f.code, f.severity) for f in report.findings] == [("full-gather", "note")] * (
+        rules == "FSDP"
+    )
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{p.name}" for p in sorted((ROOT / "docs").glob("*.md")) if p.name != "hosts.md")])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        *(f"docs/{p.name}" for p in sorted((ROOT / "docs").glob("*.md")) if p.name != "hosts.md"),
+    ],
+)
 def test_the_manuals_examples_and_links(bare_nb, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = (ROOT / page).read_text()

@@ -68,15 +68,31 @@ def test_from_a_wheel(source, python):
 
 def test_a_notebooks_first_cell_installs_from_git(source, python):
     def first_cell():
-        return nbformat.read(source / "notebooks" / "01_quick_start.ipynb", as_version=4).cells[1].source
+        return (
+            nbformat.read(source / "notebooks" / "01_quick_start.ipynb", as_version=4)
+            .cells[1]
+            .source
+        )
 
     if 'REPOSITORY = ""' in first_cell():
-        attempt = subprocess.run([python, "-c", USE.format(first=[first_cell()])], capture_output=True, text=True, cwd=python.parent)
+        attempt = subprocess.run(
+            [python, "-c", USE.format(first=[first_cell()])],
+            capture_output=True,
+            text=True,
+            cwd=python.parent,
+        )
         assert "wheel" in attempt.stdout + attempt.stderr
     run(sys.executable, source / "scripts" / "set_address.py", "https://github.com/owner/name.git")
-    assert "colab.research.google.com/github/owner/name/blob/main/notebooks/00_index" in (source / "README.md").read_text()
+    assert (
+        "colab.research.google.com/github/owner/name/blob/main/notebooks/00_index"
+        in (source / "README.md").read_text()
+    )
     run(sys.executable, source / "scripts" / "set_address.py", source.as_uri())
     assert "owner/name" not in (source / "README.md").read_text()
-    for command in ("init -q -b main", "add .", "-c user.name=test -c user.email=test@example.invalid commit -qm copy"):
+    for command in (
+        "init -q -b main",
+        "add .",
+        "-c user.name=test -c user.email=test@example.invalid commit -qm copy",
+    ):
         run("git", *command.split(), cwd=source)
     assert_magics_work(python, [first_cell()])

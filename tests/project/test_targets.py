@@ -48,7 +48,7 @@ def test_async_and_fused_collectives_in_loops(mesh):
         step = lambda h, w: (
             jax.lax.with_sharding_constraint(jnp.tanh(h @ w), jax.NamedSharding(mesh, P("x", "y"))),
             None,
-        )  # noqa: E731
+        )
         return jax.lax.scan(step, x, w)[0].sum()
 
     w, x = shaped(mesh, (4, 4096, 4096), None, "x", "y"), shaped(mesh, (8192, 4096), "x", "y")

@@ -156,3 +156,13 @@ def test_live_widgets_stay_bounded(nb, monkeypatch):
         open_tab(nb.widget, "What if")
         counts.append(alive())
     assert counts[-1] == counts[-2] == counts[-3]
+
+
+def test_slow_work_shows_progress_and_then_wipes_it(monkeypatch, capsys):
+    monkeypatch.setattr(output, "_this_run", lambda: ("a cell", "a run"))
+    monkeypatch.setattr(output, "_SECONDS_BEFORE_PROGRESS", 0)
+    said = ""
+    with output.progress("Compiling"):
+        while "Compiling…" not in said:
+            said += capsys.readouterr().out
+    assert capsys.readouterr().out.endswith(" \r")
