@@ -15,7 +15,7 @@ from timing import medians, row
 SETUP = """
 x, w = np.ones((64, 128), 'f'), np.ones((128, 128), 'f')
 def network(h, w, salt):
-    for layer in range(40):
+    for layer in range(14):
         t = jax.nn.softmax(jnp.tanh(h @ w) * (salt + layer))
         h = h + t[:, : 128 - layer].sum(1, keepdims=True)
     return h
@@ -28,7 +28,7 @@ def loading():
         "s = S.instance(); t = time.perf_counter(); s.run_cell({!r}); "
         "print(time.perf_counter() - t)"
     )
-    cells = ("%load_ext shardbook", "import jax; jax.devices()")
+    cells = ("%load_ext shardbook", "import jax; _ = jax.devices()")
     rounds = [
         [
             float(

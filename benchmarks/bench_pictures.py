@@ -11,9 +11,11 @@ from timing import medians, row
 import shardbook
 from shardbook.model.exchange import Exchange
 from shardbook.model.source import Source
+from shardbook.views import svg
 from shardbook.views.document import to_html
 from shardbook.views.exchange import ExchangeView
 
+SETUP = "%load_ext shardbook\nimport numpy as np, shardbook\na = np.ones((512, 512))"
 REPAINT = """async ([select, index]) => {
     const root = select.closest('.sb-live'), start = performance.now();
     const changed = new Promise(done => new MutationObserver((records, observer) => {
@@ -29,6 +31,12 @@ REPAINT = """async ([select, index]) => {
 }"""
 
 
+def cold_svg(array):
+    for cached in (svg._number, svg._box, svg._text_style):
+        cached.cache_clear()
+    return shardbook.draw(array).svg()
+
+
 def drawing():
     shardbook.setup(256)
     for x, y, side, bar in (
@@ -40,7 +48,7 @@ def drawing():
         sharding = jax.NamedSharding(shardbook.mesh(x=x, y=y), jax.P("x", "y"))
         array = jax.numpy.zeros((side, side), "int8", device=sharding)
         times = medians(
-            lambda array=array: shardbook.draw(array).svg(),
+            lambda array=array: cold_svg(array),
             lambda array=array: treescope.render_to_html(treescope.render_array_sharding(array)),
         )
         row(f"draw {side}×{side} on {x * y} devices / treescope", *times, bar)
@@ -65,31 +73,25 @@ def exchange():
 def repainting():
     from jupyter_driver import jupyter
 
-    cells = [
-        (
-            "import jax, numpy as np, shardbook\nshardbook.setup(512)\n%load_ext shardbook\na "
-            "= np.ones((512, 512))"
-        )
-    ]
-    for x, y in ((8, 8), (32, 16)):
-        cells += [
-            f"shardbook.explore(shape=(512, 512), mesh=dict(x={x}, y={y}))",
-            f"%%shard_jit a[x, y] --mesh 'x={x} y={y}'\nc = a + 1",
-        ]
-    with jupyter(tempfile.mkdtemp(), height=2400) as lab:
-        lab.write("repaint.ipynb", cells)
-        lab.open("repaint.ipynb")
-        lab.run_all()
-        for number, (devices, bar) in enumerate([(64, 100)] * 2 + [(512, 200)] * 2, 1):
-            cell, what = lab.cell(number), "playground" if number % 2 else "what-if, visited"
-            if not number % 2:
-                cell.get_by_role("button", name="What if").click()
-            select = cell.get_by_label("dim 1").first.element_handle()
-            times = [lab.page.evaluate(REPAINT, [select, turn % 2]) for turn in range(14)]
-            print(
-                f"repaint, {what}, {devices} devices: {statistics.median(times[2:]):.0f} ms "
-                f"(bar {bar})"
-            )
+    with jupyter(tempfile.mkdtemp()) as lab:
+        for x, y, bar in ((8, 8, 100), (32, 16, 200)):
+            cells = {
+                "playground": f"shardbook.explore(shape=(512, 512), mesh=dict(x={x}, y={y}))",
+                "what-if": f"%%shard_jit a[x, y] --mesh 'x={x} y={y}'\nc = a + 1",
+            }
+            for what, source in cells.items():
+                lab.write("repaint.ipynb", [SETUP, source])
+                lab.open("repaint.ipynb")
+                lab.run_all()
+                if what == "what-if":
+                    lab.cell(1).get_by_role("button", name="What if").click()
+                select = lab.cell(1).get_by_label("dim 1").first.element_handle()
+                select.evaluate("select => select.scrollIntoView()")
+                # The first two changes compile; the rest return to choices already visited.
+                times = [lab.page.evaluate(REPAINT, [select, turn % 2]) for turn in range(18)][2:]
+                median = statistics.median(times)
+                print(f"repaint, {what}, {x * y} devices: {median:.0f} ms (bar {bar})")
+                lab.stop_kernels()
 
 
 drawing()

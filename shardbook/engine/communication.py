@@ -28,7 +28,7 @@ class _Stage:
     """The module at one stage of compilation."""
 
     def __init__(self, text: str, program: Program, partitions: int) -> None:
-        self.module: Module = parse_module(text)
+        self.module: Module = parse_module(hlo.without_arithmetic(text))
         self._sites = program.sites
         self.contexts = hlo.contexts(self.module, self._steps_by_one)
         self.found = hlo.find_collectives(self.module, partitions, self.contexts)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -48,6 +49,18 @@ class Options:
     @property
     def runs(self) -> bool:
         return not self.plan and self.target is None
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Parsing makes many small objects, and each collection they set off walks the whole heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Run:
@@ -243,6 +256,7 @@ class Run:
         self._findings.append(compiler_messages.unreadable(problem))
         return None
 
+    @_without_collection()
     def _record(self, compiled: Compiled | None, memory: Memory | None) -> Record:
         program, options = self._program, self._options
         values = self._values(compiled)

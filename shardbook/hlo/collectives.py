@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from shardbook.hlo.devices import Groups, parse_groups
 from shardbook.hlo.parse import Instruction, Module, Shape
@@ -39,6 +40,19 @@ class Found:
     groups: Groups | None
     """Partition numbers; ``(src, dst)`` pairs for a permute."""
     context: Context
+
+
+_WORTH_READING = (
+    "ENTRY", "_groups=", "_pairs=", "all-", "collective", "reduce-scatter", "custom-call(",
+    "send(", "calls=", "body=", "computation=", "computations=", " call(", "direction=LT", "dot(",
+    "convolution(",
+)  # fmt: skip
+
+
+def without_arithmetic(text: str) -> str:
+    """Drops the computations that cannot bear on communication: most of the fusions."""
+    blocks = text.split("\n}\n")
+    return "\n}\n".join([b for b in blocks if any(word in b for word in _WORTH_READING)] + [""])
 
 
 def contexts(module: Module, is_counted: IsCounted = lambda _: False) -> dict[str, Context]:
@@ -123,6 +137,11 @@ def _constant(instruction: Instruction) -> int | None:
     return int(number[1]) if number and instruction.opcode == "constant" else None
 
 
+@lru_cache(maxsize=256)
+def _sounds_collective(opcode: str) -> bool:
+    return bool(_COMMUNICATES.search(opcode))
+
+
 def _kind(instruction: Instruction) -> str | None:
     opcode, rest = instruction.opcode, instruction.rest
     if opcode.endswith(_CONTINUATIONS):
@@ -135,7 +154,7 @@ def _kind(instruction: Instruction) -> str | None:
         return "unknown" if _COMMUNICATES.search(target) and "AsyncColl" not in target else None
     if opcode == "send":
         return None if "is_host_transfer=true" in rest else "unknown"
-    return "unknown" if ", replica_groups=" in rest or _COMMUNICATES.search(opcode) else None
+    return "unknown" if ", replica_groups=" in rest or _sounds_collective(opcode) else None
 
 
 def _results(instruction: Instruction, kind: str) -> list[Shape]:

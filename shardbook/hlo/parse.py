@@ -94,9 +94,11 @@ class Instruction:
         found = _OP_NAME.search(self.rest)
         return found[1] if found else ""
 
-    @cached_property
+    @property
     def callees(self) -> list[str]:
-        found = _CALLEES.findall(self.rest) if "comput" in self.rest or "=%" in self.rest else []
+        if "=%" not in self.rest and "computations={" not in self.rest:
+            return []
+        found = _CALLEES.findall(self.rest)
         return [name for one, many in found for name in re.findall(r"[\w.\-]+", one or many)]
 
     def attribute(self, key: str) -> str | None:

@@ -23,7 +23,7 @@ class Block(NamedTuple):
 
     @property
     def index(self) -> str:  # type: ignore[override]
-        return "[" + ", ".join(f"{start}:{stop}" for start, stop in self.ranges) + "]"
+        return f"[{', '.join([f'{start}:{stop}' for start, stop in self.ranges])}]"
 
 
 @dataclass(frozen=True)

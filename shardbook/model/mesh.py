@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -38,20 +39,18 @@ class MeshInfo:
     def size(self, axes: Iterable[str]) -> int:
         return math.prod(self.sizes[self.axes.index(axis)] for axis in axes)
 
-    def coordinates(self, device: int) -> dict[str, int]:
-        rest, found = self.position[device], []
-        for size in reversed(self.sizes):
-            rest, index = divmod(rest, size)
-            found.append(index)
-        return dict(zip(self.axes, reversed(found)))
-
     def process(self, device: int) -> int | None:
         return self.processes[self.position[device]] if self.processes else None
 
+    @cached_property
+    def _places(self) -> list[tuple[str, ...]]:
+        along = ([f"{axis}={index}" for index in range(size)] for axis, size in self.shape.items())
+        return list(itertools.product(*along))
+
     def describe_device(self, device: int) -> str:
-        facts = [f"{axis}={index}" for axis, index in self.coordinates(device).items()]
+        facts = self._places[self.position[device]] if self.axes else ()
         if self.processes:
-            facts.append(f"process {self.process(device)}")
+            facts += (f"process {self.process(device)}",)
         return f"device {device}" + (f" ({', '.join(facts)})" if facts else "")
 
     def arranged(self, axes: Sequence[str]) -> np.ndarray:

@@ -39,6 +39,8 @@ def plural(count: int, noun: str, many: str | None = None) -> str:
 
 def format_ids(ids: Sequence[int], most: int = 8) -> str:
     """Device ids with runs collapsed, as in ``0-3,8``. Says how many it leaves out."""
+    if len(ids) == 1:
+        return str(ids[0])
     runs: list[list[int]] = []
     for device in ids:
         if runs and device == runs[-1][-1] + 1:

@@ -29,10 +29,10 @@ def page(document: Document = ()) -> Widget:
     return widgets.HTML(to_html(document))
 
 
-def repaint(target: Widget, build: Callable[[], Document]) -> None:
+def repaint(target: Widget, build: Callable[[], Document], *, hover: bool = True) -> None:
     """An error in a widget's callback would go to a log that nobody reads, so it is shown here."""
     try:
-        target.value = to_html(build())
+        target.value = to_html(build(), hover=hover)
     except Exception as error:
         target.value = to_html([Paragraph(str(error), "error", f"{type(error).__name__}:")])
 
@@ -120,8 +120,10 @@ class SpecPicker:
                 )
 
     def _changed(self) -> None:
-        self.offer(self._shape, self._sizes, tuple(choice.value for choice in self._dims))
+        # The picture goes first: the browser handles each message in turn.
+        self.spec = tuple(choice.value for choice in self._dims[: len(self._shape)])
         self._react()
+        self.offer(self._shape, self._sizes, self.spec)
 
 
 def tabs(panels: Mapping[str, Callable[[], Widget]], opened: str | None = None) -> Widget:

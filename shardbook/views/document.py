@@ -98,19 +98,19 @@ def _table_html(table: Table) -> str:
     return f'<div class="sb-scroll"><table><tr>{head}</tr>{body}</table></div>'
 
 
-def _html(part: Part) -> str:
+def _html(part: Part, hover: bool = True) -> str:
     if isinstance(part, Paragraph):
         lead = f"<b>{escape(part.lead)}</b> " if part.lead else ""
         return f'<div class="sb-text sb-{part.tone}">{lead}{escape(part.text)}</div>'
     if isinstance(part, Table):
         return _table_html(part)
     if isinstance(part, Row):
-        return f'<div class="sb-row">{"".join(map(_html, part.drawings))}</div>'
-    return f'<div class="sb-scroll">{to_svg(part.scene, themed=True)}</div>'
+        return f'<div class="sb-row">{"".join(_html(d, hover) for d in part.drawings)}</div>'
+    return f'<div class="sb-scroll">{to_svg(part.scene, themed=True, hover=hover)}</div>'
 
 
-def to_html(document: Document) -> str:
-    return f'<div class="sb-page mathjax_ignore">{"".join(map(_html, document))}</div>'
+def to_html(document: Document, *, hover: bool = True) -> str:
+    return f'<div class="sb-page mathjax_ignore">{"".join(_html(p, hover) for p in document)}</div>'
 
 
 def _lines_scene(lines: Sequence[str], *, bold_first: bool = False, opacity: float = 1.0) -> Scene:

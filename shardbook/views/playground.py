@@ -91,7 +91,7 @@ class Playground:
         self._mesh = widgets.Text(
             " ".join(f"{a}={n}" for a, n in start.mesh.shape.items()), description="Mesh", **field
         )
-        self._spec = SpecPicker(self._changed)
+        self._spec = SpecPicker(lambda: self._changed(refit=False))
         self._spec.offer(start.shape, start.mesh.shape, start.spec or ())
         self._problem = page()
         panels = {
@@ -105,10 +105,11 @@ class Playground:
             row(*fields, self._spec.widget), self._problem, tabs(panels, "Layout"), self._status
         )
 
-    def _changed(self) -> None:
+    def _changed(self, refit: bool = True) -> None:
         def read() -> Document:
             shape, mesh = _parse_shape(self._shape.value), _parse_mesh(self._mesh.value)
-            self._spec.offer(shape, mesh.shape, self._spec.spec)
+            if refit:
+                self._spec.offer(shape, mesh.shape, self._spec.spec)
             self._layout = Layout(shape, "float32", 4).with_spec(self._spec.spec, mesh)
             for panel, paint in self._painters.items():
                 if panel.layout.display != "none":

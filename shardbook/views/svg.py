@@ -5,10 +5,12 @@ from __future__ import annotations
 import html
 import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 from shardbook.views.scene import FONT, Band, Box, Hotspot, Item, Label, Rects, Scene
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_SPECIAL = re.compile(f"[&<>\"'$]|{_NOT_XML.pattern}")
 _HOVER = (
     "<style>.sb-hot{fill:none;pointer-events:all}.sb-mark{display:none;pointer-events:none}"
     ".sb-hot:hover{stroke:currentColor;stroke-width:2}.sb-hot:hover+.sb-mark{display:inline;"
@@ -19,11 +21,33 @@ _MARGIN = 10
 
 def escape(text: str) -> str:
     """Also hides dollars, which MathJax would take for mathematics."""
+    if not _SPECIAL.search(text):
+        return text
     return html.escape(_NOT_XML.sub("\ufffd", text)).replace("$", "&#36;")
 
 
+@lru_cache(maxsize=4096)
+def _number(value: float) -> str:
+    """Cached, as are boxes and styles, because a grid repeats each many times."""
+    return f"{value:.5g}"
+
+
+@lru_cache(maxsize=4096)
+def _box(box: Box) -> str:
+    x, y, w, h = map(_number, box)
+    return f"M{x} {y}h{w}v{h}h-{w}z"
+
+
+@lru_cache(maxsize=256)
+def _text_style(size: float, anchor: str, fill: str, opacity: float, bold: bool) -> str:
+    style = f'font-size="{size:g}" fill="{fill}"'
+    style += f' text-anchor="{anchor}"' if anchor != "start" else ""
+    style += f' opacity="{opacity}"' if opacity < 1 else ""
+    return style + ' font-weight="bold"' * bold
+
+
 def _boxes(boxes: Iterable[Box]) -> str:
-    return "".join([f"M{x:.5g} {y:.5g}h{w:.4g}v{h:.4g}h{-w:.4g}z" for x, y, w, h in boxes])
+    return "".join(map(_box, boxes))
 
 
 def _band(band: Band) -> str:
@@ -33,13 +57,8 @@ def _band(band: Band) -> str:
 
 def _item(item: Item) -> str:
     if isinstance(item, Label):
-        style = f' text-anchor="{item.anchor}"' if item.anchor != "start" else ""
-        style += f' opacity="{item.opacity}"' if item.opacity < 1 else ""
-        style += ' font-weight="bold"' if item.bold else ""
-        return (
-            f'<text x="{item.x:.5g}" y="{item.y + item.size * 0.35:.5g}" font-size="{item.size:g}" '
-            f'fill="{item.fill}"{style}>{escape(item.text)}</text>'
-        )
+        x, y = _number(item.x), _number(item.y + item.size * 0.35)
+        return f'<text x="{x}" y="{y}" {_text_style(*item[3:])}>{escape(item.text)}</text>'
     path, width = (
         (_boxes(item.boxes), item.width) if isinstance(item, Rects) else (_band(item), 1.5)
     )
@@ -51,7 +70,7 @@ def _item(item: Item) -> str:
 
 
 def _hotspot(spot: Hotspot) -> str:
-    area = _band(spot.area) if isinstance(spot.area, Band) else _boxes([spot.area])
+    area = _band(spot.area) if isinstance(spot.area, Band) else _box(spot.area)
     marks = f'<path class="sb-mark" d="{_boxes(spot.marks)}"/>' if spot.marks else ""
     return f'<path class="sb-hot" d="{area}"><title>{escape(spot.tip)}</title></path>{marks}'
 

@@ -20,6 +20,7 @@ Changes = Mapping[tuple[str, str], Spec]
 Planner = Callable[[tuple[int, ...], Changes], tuple[str, Callable[[], Record]]]
 """Gives the magic line for a choice, and a function that compiles it."""
 _MOST_ROWS = 6
+_MOST_DEVICES_WITH_HOVER = 32
 
 
 class WhatIf:
@@ -100,22 +101,25 @@ class WhatIf:
 
     def _compile(
         self, sizes: tuple[int, ...], changes: frozenset[tuple[tuple[str, str], Spec]]
-    ) -> tuple[str, Record | str]:
+    ) -> tuple[str, Record | str, Document]:
         line, plan = self._planner(sizes, dict(changes))
         with busy(self._status, "Compiling"):
             try:
-                return line, plan()
+                record = plan()
             except Exception as error:
-                return line, f"{type(error).__name__}: {error}"
+                return line, f"{type(error).__name__}: {error}", ()
+        table = comparison_table(["original", "what if"], [self._original, record])
+        return line, record, [table, *report.answer(record)]
 
     def _document(self) -> Document:
-        line, record = self._plan(self._mesh.value, frozenset(self._changes.items()))
+        line, record, parts = self._plan(self._mesh.value, frozenset(self._changes.items()))
         if isinstance(record, str):
             return [Paragraph(line, "code"), Paragraph(record, "error", "This cannot be planned.")]
         self._latest = record
-        table = comparison_table(["original", "what if"], [self._original, record])
-        return [Paragraph(line, "code"), table, *report.answer(record)]
+        return [Paragraph(line, "code"), *parts]
 
     def _update(self) -> None:
-        repaint(self._view, self._document)
+        # On a large mesh, hotspots are most of what the browser has to lay out.
+        few = len(self._original.mesh.devices) <= _MOST_DEVICES_WITH_HOVER
+        repaint(self._view, self._document, hover=few)
         self._offer()

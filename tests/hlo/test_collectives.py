@@ -13,7 +13,7 @@ ALONG_X, ALONG_Y = ((0, 2, 4, 6), (1, 3, 5, 7)), ((0, 1), (2, 3), (4, 5), (6, 7)
 
 
 def read(text):
-    module = parse_module(text)
+    module = parse_module(collectives.without_arithmetic(text))
     reached = collectives.contexts(module, lambda loop: True)
     count_flops(module, reached)
     return collectives.find_collectives(module, 8, reached)
