@@ -81,7 +81,9 @@ class Jupyter:
 
     def theme(self, name):
         self.command("apputils:change-theme", theme=f"JupyterLab {name}")
-        self.page.wait_for_selector(f"body[data-jp-theme-name='JupyterLab {name}']")
+        self.page.wait_for_selector(
+            f"body[data-jp-theme-name='JupyterLab {name}']", state="attached"
+        )
         self.page.wait_for_selector("#jupyterlab-splash", state="detached")
 
     def cell(self, number):
@@ -129,7 +131,7 @@ def jupyter(folder, width=1280, height=900, scale=1):
             page = browser.new_page(
                 viewport={"width": width, "height": height}, device_scale_factor=scale
             )
-            page.set_default_timeout(120_000)
+            page.set_default_timeout(int(os.environ.get("BROWSER_TIMEOUT_MS", 120_000)))
             page.on("dialog", lambda dialog: dialog.accept())
             session = Jupyter(folder, f"http://127.0.0.1:{port}", token, page)
             for _ in range(240):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import jax
@@ -65,6 +65,17 @@ def ambient_mesh() -> Mesh | None:
     if hasattr(jax.sharding, "get_mesh"):
         return jax.sharding.get_mesh()
     return jax.device_put(np.int32(0), PartitionSpec()).sharding.mesh
+
+
+@contextmanager
+def mesh_in_trace(mesh: Mesh) -> Iterator[None]:
+    """Gives bare specs their mesh where ``jax.set_mesh`` is not allowed."""
+    with ExitStack() as stack:
+        stack.enter_context(jax.sharding.use_abstract_mesh(mesh.abstract_mesh))
+        if VERSION < (0, 8):
+            # Its with_sharding_constraint does not look at the abstract mesh alone.
+            stack.enter_context(mesh)
+        yield
 
 
 def on_device(device: Any) -> AbstractContextManager[Any]:

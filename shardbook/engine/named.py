@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from shardbook.engine import specs, trees
+from shardbook.engine import compat, specs, trees
 from shardbook.engine.body import LAST
 from shardbook.engine.cell import UNSPECIFIED
 from shardbook.engine.notebook import BoundCell, abstract
@@ -110,7 +110,7 @@ class NamedCell:
         function = replace(bound, leaves=leaves, skeleton=skeleton).function(
             placement, with_notes=False
         )
-        with bound.then.revisited(bound.environment.namespace):
+        with bound.then.revisited(bound.environment.namespace), compat.mesh_in_trace(bound.mesh):
             arrays = function(*values, *unlisted)
         results = function.results
         assert results.skeleton

@@ -63,13 +63,12 @@ class CellFunction:
         self.results = self._leaving.results
 
     def __call__(self, *leaves: Any) -> list[Any]:
-        with jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh):
-            try:
-                return self._mapped(leaves) if self.manual else self._run(*leaves)
-            except ValueError as error:
-                if not self._leaving.unproven or isinstance(error, ShardbookError):
-                    raise
-                raise ShardbookError(self._leaving.unproven) from error
+        try:
+            return self._mapped(leaves) if self.manual else self._run(*leaves)
+        except ValueError as error:
+            if not self._leaving.unproven or isinstance(error, ShardbookError):
+                raise
+            raise ShardbookError(self._leaving.unproven) from error
 
     def _mapped(self, leaves: Sequence[Any]) -> list[Any]:
         # shard_map wants its out_specs before the body has said what leaves. So the results are

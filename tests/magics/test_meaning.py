@@ -371,3 +371,9 @@ def test_old_reports_and_widgets_keep_no_arrays(nb):
     jax.clear_caches()
     gc.collect()
     assert [reference() for reference in references] == [None] * 3 and report.values
+
+
+def test_a_named_cell_knows_its_mesh(nb, mesh):
+    nb.run("%%shard_jit a --name f\nc = lax.with_sharding_constraint(a * 2, P('y'))")
+    assert is_sharded(nb["f"](nb["a"]), mesh, "y")
+    assert (jax.grad(lambda v: nb["f"](v).sum())(nb["a"]) == 2).all()

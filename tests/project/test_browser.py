@@ -53,13 +53,16 @@ def use_the_controls(lab):
         matmul.locator(".sb-hot").nth(spot).hover()
         assert matmul.locator(".sb-mark:visible").count() == 1
     matmul.get_by_role("button", name="Arrays").press("Enter")
-    matmul.get_by_label("Device").press("ArrowDown")
+    # Jupyter takes bare arrow keys for moving between cells, so the list is opened first.
+    matmul.get_by_label("Device").focus()
+    for key in ("Space", "ArrowDown", "Enter"):
+        lab.page.keyboard.press(key, delay=300)
     wait_for(matmul, "holds a[0:2, 0:2]")
     matmul.get_by_role("button", name="What if").click()
     matmul.get_by_label("dim 0").first.select_option(label="_")
     wait_for(matmul, "%%shard_jit a[_, y]")
 
-    exchange.locator(".sb-hot").first.hover()
+    exchange.locator(".sb-hot", has_text="input_offsets").last.hover()
     assert exchange.locator(".sb-mark:visible").get_attribute("d").count("M") == 6
     exchange.get_by_label("Sender").select_option(label="1")
     wait_for(exchange, "device 1 rows 1:4")
