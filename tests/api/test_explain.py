@@ -115,8 +115,8 @@ def test_other_kinds_of_function(mesh):
     with pytest.raises(ShardbookError, match="compiler_options"):
         explain(fast, x)
     abstract = jax.NamedSharding(jax.sharding.AbstractMesh((8,), ("d",)), P("d"))
-    report = explain(jnp.sum, jax.ShapeDtypeStruct((2**20, 2**20), "int8", sharding=abstract))
-    assert report.memory.arguments == 2**37 and not report.to_dict()["ran"]
+    report = explain(jnp.sum, jax.ShapeDtypeStruct((2**16, 2**16), "int8", sharding=abstract))
+    assert report.memory.arguments == 2**29 and not report.to_dict()["ran"]
     with pytest.raises(ShardbookError, match="function"):
         explain(x)
 
