@@ -34,6 +34,20 @@ def chromium_path():
     )
 
 
+def settle(page):
+    """Waits until the kernel has answered all that the page has sent, and the page has painted."""
+    page.evaluate(
+        """async () => {
+          const kernel = window.jupyterapp.shell.currentWidget.sessionContext.session.kernel;
+          for (let round = 0; round < 2; round++) {
+            await new Promise(done => setTimeout(done, 150));
+            await kernel.requestExecute({code: '', silent: true}).done;
+          }
+          await new Promise(requestAnimationFrame);
+        }"""
+    )
+
+
 class Jupyter:
     def __init__(self, folder, url, token, page):
         self.folder, self.url, self.token, self.page = folder, url, token, page

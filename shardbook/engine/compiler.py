@@ -32,6 +32,7 @@ class Compiled:
     partitioned: str = ""
     """Just after partitioning: true dtypes, and collectives not yet merged."""
     warnings: tuple[str, ...] = ()
+    rehearsed: bool = False
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from shardbook.engine import (
     limits,
     previews,
     probes,
+    rehearsal,
     targets,
 )
 from shardbook.engine.communication import Communication
@@ -85,6 +86,9 @@ class Run:
         self._mesh = layouts.mesh_info(mesh) if mesh else layouts.devices_info(self._devices)
         self.hazards = Hazards(program.sites, program.names, self._mesh.platform)
         self._title = title
+        self._how_to_plan = "Add --plan" if program.cell_file else "Pass ShapeDtypeStructs"
+        option = "add --allow-divergent" if program.cell_file else "pass allow_divergent=True"
+        self._how_to_insist = f"To run it anyway, {option}."
 
     @compat.same_on_every_host()
     def execute(self) -> Record:
@@ -113,12 +117,29 @@ class Run:
         }
 
     def _refuse_divergence(self) -> None:
-        option = "add --allow-divergent" if self._program.cell_file else "pass allow_divergent=True"
         for finding in self._findings:
             if finding.code == "divergent-collective":
-                raise ShardbookError(
-                    f"{finding.message}\n{finding.fix}\nTo run it anyway, {option}."
+                raise ShardbookError(f"{finding.message}\n{finding.fix}\n{self._how_to_insist}")
+
+    def _refuse_deadlock(self, jaxpr: Any, compiled: Compiled, arguments: list[Any]) -> None:
+        at_risk = rehearsal.is_at_risk(self._devices, compiled.executable)
+        if not at_risk or probes.acts_outside(jaxpr):
+            return
+        with self._options.progress("Trying it in another process"):
+            silent = compiled
+            if self._variant.callbacks or jaxpr.effects:
+                silent = Variant.of(self._program, probes.without_prints(jaxpr)).compile(
+                    inspect=False
                 )
+            if rehearsal.stalls(silent.executable, self._devices, arguments):
+                raise ShardbookError(
+                    f"On {len(self._devices):,} simulated devices this program deadlocks XLA's CPU "
+                    f"runtime, which has {rehearsal.WORKER_THREADS} threads. That would end the "
+                    "kernel; it is no fault of the program.\n"
+                    f"{self._how_to_plan} to compile and report without running, or use a mesh of "
+                    f"at most {rehearsal.WORKER_THREADS} devices. {self._how_to_insist}"
+                )
+        compiled.rehearsed = True
 
     def _compile(self, jaxpr: Any) -> Compiled | None:
         target = self._options.target
@@ -164,9 +185,10 @@ class Run:
     def _run(self, unprobed: Any, compiled: Compiled, memory: Memory | None) -> None:
         program = self._program
         if memory:
-            how = "Add --plan" if program.cell_file else "Pass ShapeDtypeStructs"
-            limits.require_room(memory, self._devices, self._largest_array(), how)
+            limits.require_room(memory, self._devices, self._largest_array(), self._how_to_plan)
         arguments = self.arguments()
+        if not (compiled.rehearsed or self._options.allow_divergent):
+            self._refuse_deadlock(unprobed, compiled, arguments)
         probe = self._probe = probes.Probe(program, with_previews=self._options.previews)
         if probe.is_needed:
             donates = any(item.donated for item in program.inputs)
