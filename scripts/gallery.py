@@ -24,21 +24,24 @@ mesh = shardbook.mesh(x=X, y=Y)
 def put(shape, *spec):
     values = np.arange(np.prod(shape), dtype="float32").reshape(shape) % 7
     return jax.device_put(values, jax.NamedSharding(mesh, P(*spec)))
-a, b, v = put((2 * X, 2 * Y), "x", "y"), put((2 * Y, 4), "y"), put((N * X,), ("x", "y"))
+a, b, v = put((2 * Y, 2 * X), "y", "x"), put((2 * X, 4), "x"), put((N * X,), ("x", "y"))
 weights = dict(up=put((256, 512), "x", "y"), down=put((512, 256), "y", "x"), bias=put((512,)))
 def loss(weights, batch):
     return jnp.mean((jax.nn.relu(batch @ weights["up"] + weights["bias"]) @ weights["down"]) ** 2)
 def plan(*spec):
-    report = shardbook.explain(jax.grad(loss), weights, put((512, 256), *spec))
+    batch = jax.ShapeDtypeStruct((512, 256), "float32", sharding=jax.NamedSharding(mesh, P(*spec)))
+    report = shardbook.explain(jax.grad(loss), weights, batch)
     return report.estimate(f"h100:{{N}}")
-sizes = np.random.default_rng(0).integers(0, 4, N * N, dtype="int32")
-room = int(max(sizes.reshape(N, N).sum(side).max() for side in (0, 1)))
+# XLA cannot run a large all-to-all on more than 256 simulated devices.
+axes, peers = (("x", "y"), N) if N <= 256 else ("y", Y)
+sizes = np.random.default_rng(0).integers(0, 4, N * peers, dtype="int32")
+room = int(max(sizes.reshape(-1, peers, peers).sum(side).max() for side in (1, 2)))
 rows = np.arange(N * room, dtype="int32") % 100"""
 RAGGED = """%%shard_map rows[(x, y)] sizes[(x, y)] -> inbox[(x, y)] --mesh mesh
-starts, sent, landings, got = shardbook.ragged_offsets(sizes, ("x", "y"))
+starts, sent, landings, got = shardbook.ragged_offsets(sizes, axes)
 inbox = lax.ragged_all_to_all(
-    rows, jnp.zeros_like(rows), starts, sent, landings{}, got, axis_name=("x", "y"))"""
-COLLECTIVES = """%%shard_map v[(x, y)] -> out[(x, y)] --mesh mesh --quiet
+    rows, jnp.zeros_like(rows), starts, sent, landings{}, got, axis_name=axes)"""
+COLLECTIVES = """%%shard_map v[(x, y)] -> out[(x, y)] --mesh mesh --quiet --plan
 out = lax.all_gather(v, "x", tiled=True)[:X]
 out = lax.psum(out, "x") + v
 out = lax.psum_scatter(out, "x", tiled=True) + v
@@ -60,11 +63,11 @@ SHOTS = {
     ),
     "pytree": Shot("shardbook.draw(weights)"),
     "jit": Shot(
-        "%%shard_jit a[x, y] b[y, _] -> c[x, _] --mesh mesh\nproduct = a @ b\nc = jnp.tanh(product)",
+        "%%shard_jit a[y, x] b[x, _] -> c[y, _] --mesh mesh\nab = a @ b\nc = jnp.tanh(ab)",
         ("Arrays", "Device=2", "Line by line", "Data movement", "Memory", "What if", "dim 0=0"),
     ),
     "map": Shot(
-        "%%shard_map a[x, y] b[y, _] -> c[x, _] --mesh mesh\npart = a @ b\nc = lax.psum(part, 'y')",
+        "%%shard_map a[y, x] b[x, _] -> c[y, _] --mesh mesh\npart = a @ b\nc = lax.psum(part, 'x')",
         ("Line by line", "Plain JAX"),
     ),
     "collectives-run": Shot(COLLECTIVES),
@@ -72,7 +75,7 @@ SHOTS = {
     "reshard": Shot("shardbook.draw(put((N, N), 'x'), to=P('y', 'x'))"),
     "ragged": Shot(RAGGED.format(""), ("Sender=2", "Sender=0", "Receiver=1")),
     "ragged-fault": Shot(RAGGED.format(" // 2")),
-    "explain": Shot("plan('x')"),
+    "explain": Shot("plan('x')", ("Memory",)),
     "compare": Shot("shardbook.compare(plan('x'), plan(None, 'y'))"),
     "playground": Shot(
         "shardbook.explore(shape=(N, N), mesh=mesh)", ("Reshard", "Collective", "Ragged")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,63 +13,68 @@ from shardbook.model.flow import Buffer, Flow, Piece, Ribbon
 from shardbook.model.layout import Block, Layout
 from shardbook.model.record import Collective
 
+_MOST_DEVICES_IN_FULL = 8
 
-def _letter(number: int) -> str:
-    return chr(ord("A") + number) if number < 26 else f"#{number}"
+
+def _shown_ranks(collective: Collective) -> list[int | None]:
+    """A large group is its first three and its last, with None for the others."""
+    size = len(collective.groups[0])
+    if size <= _MOST_DEVICES_IN_FULL or collective.kind == "collective-permute":
+        return list(range(size))
+    return [0, 1, 2, None, size - 1]
 
 
 def collective_flow(collective: Collective) -> Flow | None:
     """What it means for the first group. Every group does the same."""
     if not collective.groups or collective.kind in ("unknown", "ragged-all-to-all"):
         return None
-    group, kind = collective.groups[0], collective.kind
-    n, ranks = len(group), range(len(group))
-    parts = n if kind in ("reduce-scatter", "all-to-all") else 1
-    # (sender, its part, receiver, its part)
+    group, kind, ranks = collective.groups[0], collective.kind, _shown_ranks(collective)
+    devices = [None if rank is None else group[rank] for rank in ranks]
+    known = {at: device for at, device in enumerate(devices) if device is not None}
+    is_cut = len(known) < len(ranks)
+    parts = len(ranks) if kind in ("reduce-scatter", "all-to-all") else 1
+    places = len(ranks) if kind in ("all-gather", "all-to-all") else 1
+    # (sender, its part, receiver, its place), all as positions in the diagram
     if kind == "collective-permute":
         routes = [(group.index(a), 0, group.index(b), 0) for a, b in collective.pairs if a in group]
     else:
-        lands_in_order = kind in ("all-gather", "all-to-all")
-        routes = [(i, j % parts, j, i * lands_in_order) for i in ranks for j in ranks]
+        routes = [(i, j % parts, j, i % places) for i in known for j in known]
 
     def label(sender: int, part: int) -> str:
-        return _letter(sender) + (str(part) if parts > 1 else "")
+        letter = "Z" if is_cut and sender == len(ranks) - 1 else chr(ord("A") + sender % 26)
+        return letter + (str(ranks[part]) if parts > 1 else "")
 
-    landed: list[dict[int, list[tuple[int, int]]]] = [{} for _ in ranks]
+    def held(sender: int, part: int) -> Piece:
+        if part not in known:
+            return Piece(part, 1, "…")
+        return Piece(part, 1, label(sender, part), (sender,))
+
+    landed = defaultdict(list)
     for sender, part, receiver, place in routes:
-        landed[receiver].setdefault(place, []).append((sender, part))
+        landed[receiver, place].append((sender, part))
 
-    def arrival(place: int, sources: list[tuple[int, int]]) -> Piece:
+    def arrival(receiver: int, place: int) -> Piece:
+        sources = landed[receiver, place]
         names = [label(*source) for source in sources]
-        text = "+".join(names if len(names) <= 4 else [names[0], "…", names[-1]])
+        if len(names) > 4 or (is_cut and len(names) > 1):
+            names = [names[0], "…", names[-1]]
+        text = "+".join(names) or ("…" if is_cut else "0")
         return Piece(place, 1, text, tuple(sender for sender, _ in sources))
 
-    return Flow(
-        tuple(
-            Buffer(group[i], parts, tuple(Piece(p, 1, label(i, p), (i,)) for p in range(parts)))
-            for i in ranks
-        ),
-        tuple(
-            Buffer(
-                device,
-                max(len(got), 1),
-                tuple(arrival(*item) for item in got.items()) or (Piece(0, 1, "0"),),
-            )
-            for device, got in zip(group, landed)
-        ),
-        tuple(
-            Ribbon(
-                group[i],
-                group[j],
-                part,
-                place,
-                1,
-                i,
-                f"{label(i, part)}: device {group[i]} → device {group[j]}",
-            )
-            for i, part, j, place in routes
-        ),
+    def side(length: int, piece: Callable[[int, int], Piece]) -> tuple[Buffer, ...]:
+        return tuple(
+            Buffer(device, length, tuple(piece(at, n) for n in range(length) if at in known))
+            for at, device in enumerate(devices)
+        )
+
+    def tip(sender: int, part: int, receiver: int) -> str:
+        return f"{label(sender, part)}: device {known[sender]} → device {known[receiver]}"
+
+    ribbons = tuple(
+        Ribbon(known[i], known[j], part, place, 1, i, tip(i, part, j))
+        for i, part, j, place in routes
     )
+    return Flow(side(parts, held), side(places, arrival), ribbons, as_lines=kind == "all-reduce")
 
 
 @dataclass(frozen=True)
@@ -96,11 +103,14 @@ class Reshard:
         """Rows of ``(src, dst, old block, elements)``, with ``src == dst`` for what stays."""
         owners = np.array([block.devices for block in self.before.blocks])
         found = [np.zeros((0, 4), np.int64)]
-        for turn, (device, new) in enumerate(sorted(self.after.block_number.items())):
+        turns = np.zeros(len(owners), np.int64)
+        for device, new in sorted(self.after.block_number.items()):
             (needed,) = self._overlap[:, new].nonzero()
-            # Copies take turns, so that no one device sends everything.
-            sources = owners[needed, turn % owners.shape[1]]
-            sources[needed == self.before.block_number.get(device, -1)] = device
+            # A block's copies take turns, so that no one device sends everything.
+            sources = owners[needed, turns[needed] % owners.shape[1]]
+            own = needed == self.before.block_number.get(device, -1)
+            sources[own] = device
+            turns[needed[~own]] += 1
             found.append(
                 np.stack(
                     [sources, np.full_like(needed, device), needed, self._overlap[needed, new]], 1
@@ -147,6 +157,9 @@ class Reshard:
                 )
                 for device, old in sorted(self.before.block_number.items())
             ),
-            tuple(Buffer(device, new_size, tuple(got)) for device, got in pieces.items()),
+            tuple(
+                Buffer(device, new_size, tuple(got), self.after.block_on(device).index)
+                for device, got in pieces.items()
+            ),
             tuple(ribbons),
         )

@@ -19,6 +19,7 @@ from shardbook.model.mesh import MeshInfo
 from shardbook.model.record import Collective
 from shardbook.views import playground
 from shardbook.views.document import Document, Paragraph
+from shardbook.views.sliders import sliders_widget
 
 
 def explore(
@@ -119,4 +120,4 @@ def _with_sliders(function: Any, options: dict[str, list[Any]]) -> Picture:
         ]
 
     first = document(**{name: values[0] for name, values in options.items()})
-    return Picture(first, lambda: playground.sliders_widget(options, first, document))
+    return Picture(first, lambda: sliders_widget(options, first, document))

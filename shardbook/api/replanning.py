@@ -65,7 +65,8 @@ class Replanner:
         values = [
             self._values[key] for key in keys if key in self._values and self._values[key].shape
         ]
-        return WhatIf(self._record, values, self.plan).widget
+        manual = (cell.manual or self._record.mesh.axes) if cell.kind == "shard_map" else ()
+        return WhatIf(self._record, values, manual, self.plan).widget
 
     def _side(
         self, role: str, leaves: Sequence[Leaf], listed: Mapping[str, Any], changes: Changes

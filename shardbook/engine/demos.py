@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -28,13 +29,23 @@ def _run_source(
     lines: list[str], mesh: Mesh, setup: tuple[str, ...] = ()
 ) -> tuple[Record, np.ndarray, str]:
     """Runs the very code that is shown. The lines define ``f`` and its ``arguments``."""
+    preamble = [*codegen.mesh_code(mesh), *setup]
     scope: dict[str, Any] = {"jax": jax, "np": np, "mesh": mesh}
-    exec(compile("\n".join(lines), "<playground>", "exec"), scope)
+    exec(compile("\n" * len(preamble) + "\n".join(lines), "<playground>", "exec"), scope)
     with jax.set_mesh(mesh):
         run = Run(trace_function(scope["f"], scope["arguments"], {}), Options(), "explore")
         record = run.execute()
-    code = "\n".join([*codegen.mesh_code(mesh), *setup, *lines, "result = jax.jit(f)(*arguments)"])
+    code = "\n".join([*preamble, *lines, "result = jax.jit(f)(*arguments)"])
+    record = replace(
+        record,
+        collectives=tuple(map(_in_shown_code, record.collectives)),
+        exchanges=tuple(map(_in_shown_code, record.exchanges)),
+    )
     return record, np.asarray(run.outputs[0]).reshape(mesh.size, -1), code
+
+
+def _in_shown_code(item: Any) -> Any:
+    return replace(item, source=replace(item.source, file="the code below"))
 
 
 def run_collective(mesh: Mesh, name: str, axis: str) -> tuple[Record, np.ndarray, np.ndarray, str]:
@@ -42,9 +53,11 @@ def run_collective(mesh: Mesh, name: str, axis: str) -> tuple[Record, np.ndarray
     size, spec = mesh.shape[axis], f"jax.P({mesh.axis_names!r})"
     length = size if name in ("psum_scatter", "all_to_all") else 1
     lines = [
+        "",
         f"@jax.shard_map(mesh=mesh, in_specs={spec}, out_specs={spec})",
         "def f(block):",
         "    return " + COLLECTIVES[name].format(axis=axis, size=size),
+        "",
         f"arguments = [jax.device_put(np.arange({mesh.size * length}, dtype='int32'), "
         f"jax.NamedSharding(mesh, {spec}))]",
     ]
@@ -59,10 +72,12 @@ def run_exchange(mesh: Mesh, counts: np.ndarray) -> tuple[Record, str]:
         f"counts = np.array({counts.tolist()}, 'int32')  # [sender, receiver]",
         "input_offsets = counts.cumsum(1, dtype='int32') - counts",
         "output_offsets = counts.cumsum(0, dtype='int32') - counts  # on the receiver",
+        "",
         "@jax.shard_map(mesh=mesh, in_specs=jax.P('x'), out_specs=jax.P('x'))",
         "def f(rows, *numbers):",
         f"    output = jax.numpy.zeros_like(rows, shape=({room},))",
         "    return jax.lax.ragged_all_to_all(rows, output, *numbers, axis_name='x')",
+        "",
         f"rows = np.arange(1, {mesh.size * rows + 1}, dtype='int32')",
         "arguments = [rows, input_offsets.ravel(), counts.ravel(), output_offsets.ravel(), "
         "counts.T.ravel()]",
@@ -76,6 +91,10 @@ def placement_code(*steps: Layout) -> str:
     assert mesh
     count = len(mesh.devices)
     lines = [
+        "import jax",
+        "import numpy as np",
+        "",
+        f"# Without {count} devices, first: jax.config.update('jax_num_cpu_devices', {count})",
         f"devices = np.reshape(jax.devices()[:{count}], {mesh.sizes})",
         f"mesh = jax.sharding.Mesh(devices, {mesh.axes})",
         f"x = np.zeros({steps[0].shape}, {steps[0].dtype!r})",

@@ -62,9 +62,9 @@ def _rehearse() -> int:
     count, x64 = pickle.load(sys.stdin.buffer)
     jax.config.update("jax_num_cpu_devices", count)
     jax.config.update("jax_enable_x64", x64)
-    serialized, ids, arguments = pickle.load(sys.stdin.buffer)
+    (payload, in_tree, out_tree), ids, arguments = pickle.load(sys.stdin.buffer)
     executable = serialize_executable.deserialize_and_load(
-        *serialized, execution_devices=[jax.devices()[number] for number in ids]
+        payload, in_tree, out_tree, execution_devices=[jax.devices()[number] for number in ids]
     )
 
     def run_repeatedly() -> None:

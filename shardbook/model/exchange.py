@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -47,6 +47,14 @@ class Exchange:
     @cached_property
     def devices(self) -> tuple[int, ...]:
         return tuple(device for group in self.groups for device in group)
+
+    def within(self, group: tuple[int, ...]) -> Exchange:
+        """One of its groups alone."""
+        first = self.devices.index(group[0])
+        rows = slice(first, first + len(group))
+        sent, received = (None if v is None else v[rows] for v in (self.sent, self.received))
+        arguments = self.arguments[rows]
+        return replace(self, groups=(group,), arguments=arguments, sent=sent, received=received)
 
     @property
     def slices_per_peer(self) -> int:

@@ -15,9 +15,11 @@ class Piece(NamedTuple):
 
 
 class Buffer(NamedTuple):
-    device: int
+    device: int | None
+    """None stands for the devices that are left out."""
     length: float
     pieces: tuple[Piece, ...]
+    caption: str = ""
 
 
 class Ribbon(NamedTuple):
@@ -36,3 +38,5 @@ class Flow:
     senders: tuple[Buffer, ...]
     receivers: tuple[Buffer, ...]
     ribbons: tuple[Ribbon, ...]
+    as_lines: bool = False
+    """Every ribbon carries a whole buffer, so at full width they would hide each other."""

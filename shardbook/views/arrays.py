@@ -19,9 +19,11 @@ MOST_ROWS = 40
 _MOST_TILES_FOLDED = 4096
 
 
-def value_drawing(value: Value, role: str = "") -> Drawing | None:
+def value_drawing(
+    value: Value, role: str = "", *, compact: bool = False, picked: int | None = None
+) -> Drawing | None:
     if value.layout:
-        return Grid(value.name, value.layout, role, value.tied).drawing()
+        return Grid(value.name, value.layout, role, value.tied, compact, picked).drawing()
     return blocks.blocks_drawing(value) if value.blocks else None
 
 
@@ -48,8 +50,8 @@ def summary(value: Value) -> str:
     )
 
 
-def value_document(value: Value, role: str = "") -> list[Part]:
-    drawing = value_drawing(value, role)
+def value_document(value: Value, role: str = "", picked: int | None = None) -> list[Part]:
+    drawing = value_drawing(value, role, picked=picked)
     if drawing is None:
         return [Paragraph(f"{summary(value)}. {value.remark}".strip(), lead=f"{value.name}:")]
     return [drawing, *[Paragraph(value.remark, "muted")] * bool(value.remark and value.layout)]
@@ -154,5 +156,7 @@ def device_document(value: Value, device: int, corner: np.ndarray | str) -> Docu
 
 
 def side_by_side(values: Sequence[Value]) -> Row:
-    drawings = (value_drawing(v, "" if v.role == "intermediate" else v.role) for v in values)
+    drawings = (
+        value_drawing(v, "" if v.role == "intermediate" else v.role, compact=True) for v in values
+    )
     return Row(list(filter(None, drawings)))

@@ -51,6 +51,30 @@ def comparison_table(names: Sequence[str], records: Sequence[Record]) -> Table:
     return Table(["", *names], [*rows, row("findings", _findings)])
 
 
+def changes_table(original: Record, changed: Record) -> Table:
+    """The comparison of two, with how far each amount moved."""
+    before, after = map(_amounts, (original, changed))
+
+    def change(label: str) -> str:
+        old, new = before.get(label, 0), after.get(label, 0)
+        if old == new or not (original.compiled and changed.compiled):
+            return ""
+        return f"{'▲' if new > old else '▼'} {f'{new / old:.3g}×' if old and new else ''}".strip()
+
+    table = comparison_table(["original", "what if"], [original, changed])
+    rows = [[*row, change(row[0])] for row in table.rows if row[0] != "compiler"]
+    return Table([*table.header, ""], rows)
+
+
+def _amounts(record: Record) -> dict[str, float]:
+    """By the label of the row that shows each."""
+    return {
+        "memory per device": record.memory.total if record.memory else 0,
+        "estimated step": record.estimate and record.estimate.step or 0,
+        **{f"sent over {format_axes(axes)}": sent for axes, sent in record.bytes_by_axes().items()},
+    }
+
+
 def _sent(record: Record, axes: tuple[str, ...]) -> str:
     if not record.compiled:
         return "unknown"

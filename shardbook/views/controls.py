@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import ipywidgets as widgets
 
-from shardbook.analysis import choices
+from shardbook.analysis.choices import Axes, SpecRules
 from shardbook.model.layout import Spec
 from shardbook.model.units import format_axes
 from shardbook.views.document import Document, Paragraph, to_html
@@ -29,17 +30,25 @@ def page(document: Document = ()) -> Widget:
     return widgets.HTML(to_html(document))
 
 
-def repaint(target: Widget, build: Callable[[], Document], *, hover: bool = True) -> None:
-    """An error in a widget's callback would go to a log that nobody reads, so it is shown here."""
+def show(widget: Widget, visible: bool) -> None:
+    widget.layout.display = None if visible else "none"
+
+
+def _failure(error: Exception) -> Document:
+    """An error in a widget's callback would go to a log that nobody reads, so it is shown."""
+    return [Paragraph(str(error), "error", f"{type(error).__name__}:")]
+
+
+def repaint(target: Widget, build: Callable[[], Document]) -> None:
     try:
-        target.value = to_html(build(), hover=hover)
+        target.value = to_html(build())
     except Exception as error:
-        target.value = to_html([Paragraph(str(error), "error", f"{type(error).__name__}:")])
+        target.value = to_html(_failure(error))
 
 
 @contextmanager
 def busy(status: Widget, text: str) -> Iterator[None]:
-    status.value = to_html([Paragraph(f"⏳ {text}…", "muted")])
+    status.value = to_html([Paragraph(f"{text}…", "busy")])
     try:
         yield
     finally:
@@ -90,64 +99,82 @@ class Choice(Generic[T]):
 
 
 class SpecPicker:
-    """A dropdown for each dimension, offering only the axes that are free and that divide it."""
+    """A dropdown for each dimension, offering only what gives a valid spec."""
 
     def __init__(self, react: Callable[[], None]) -> None:
-        self.widget = row()
+        self.widget = row().add_class("sb-spec")
         self.spec: Spec = ()
         self._react = react
-        self._dims: list[Choice[tuple[str, ...]]] = []
-        self._shape: Sequence[int] = ()
-        self._sizes: Mapping[str, int] = {}
+        self._dims: list[Choice[Axes]] = []
+        self._rules = SpecRules((), {})
 
-    def offer(self, shape: Sequence[int], sizes: Mapping[str, int], spec: Spec) -> None:
+    def offer(self, rules: SpecRules, spec: Spec) -> None:
         """Keeps as much of ``spec`` as is valid."""
-        self._shape, self._sizes = shape, sizes
-        padded = (*spec, *[()] * len(shape))
-        self.spec = tuple(
-            axes if set(axes) <= set(sizes) and choices.fits(axes, [length], sizes) else ()
-            for axes, length in zip(padded, shape)
-        )
-        while len(self._dims) < len(shape):
-            self._dims.append(Choice(f"dim {len(self._dims)}", [("_", ())], self._changed))
+        self._rules, self.spec = rules, rules.kept(spec)
+        for dim in range(len(self._dims), len(self.spec)):
+            self._dims.append(Choice(f"dim {dim}", [("_", ())], partial(self._changed, dim)))
         self.widget.children = [choice.widget for choice in self._dims]
         for dim, choice in enumerate(self._dims):
-            choice.widget.layout.display = None if dim < len(shape) else "none"
-            if dim < len(shape):
-                entries = choices.entries_for(dim, self.spec, [shape[dim]], sizes)
+            show(choice.widget, dim < len(self.spec))
+            if dim < len(self.spec):
+                entries = rules.entries(self.spec, dim)
                 choice.offer(
                     [(format_axes(axes) if axes else "_", axes) for axes in entries], self.spec[dim]
                 )
 
-    def _changed(self) -> None:
+    def _changed(self, dim: int) -> None:
         # The picture goes first: the browser handles each message in turn.
-        self.spec = tuple(choice.value for choice in self._dims[: len(self._shape)])
-        self._react()
-        self.offer(self._shape, self._sizes, self.spec)
+        if dim < len(self.spec):
+            self.spec = self._rules.with_entry(self.spec, dim, self._dims[dim].value)
+            self._react()
+        self.offer(self._rules, self.spec)
 
 
-def tabs(panels: Mapping[str, Callable[[], Widget]], opened: str | None = None) -> Widget:
+class Tabs:
     """Buttons that each unfold a panel, built when it is first asked for."""
-    built: dict[str, Widget] = {}
-    holder = column()
-    buttons = {
-        title: widgets.ToggleButton(description=title).add_class("sb-tab") for title in panels
-    }
 
-    def toggled(title: str) -> None:
-        if buttons[title].value:
-            for other in buttons.keys() - {title}:
-                buttons[other].value = False
-            if title not in built:
-                built[title] = panels[title]()
-                holder.children = list(built.values())
-        built[title].layout.display = None if buttons[title].value else "none"
+    def __init__(
+        self,
+        panels: Mapping[str, Callable[[], Widget]],
+        on_open: Callable[[str], None] = lambda _: None,
+        status: Widget | None = None,
+    ) -> None:
+        self._panels, self._on_open = panels, on_open
+        self._built: dict[str, Widget] = {}
+        self._buttons = {
+            title: on_change(
+                widgets.ToggleButton(description=title).add_class("sb-tab"),
+                partial(self._toggled, title),
+            )
+            for title in panels
+        }
+        self.bar = row(*self._buttons.values(), *[status] * (status is not None))
+        self.holder = column()
 
-    for title, button in buttons.items():
-        on_change(button, lambda title=title: toggled(title))  # type: ignore[misc]
-    if opened:
-        buttons[opened].value = True
-    return column(row(*buttons.values()), holder)
+    def open(self, title: str) -> None:
+        self._buttons[title].value = True
+
+    def _toggled(self, title: str) -> None:
+        is_open = self._buttons[title].value
+        if is_open:
+            for other in self._buttons.keys() - {title}:
+                self._buttons[other].value = False
+            if title not in self._built:
+                self._built[title] = self._build(title)
+                self.holder.children = list(self._built.values())
+            self._on_open(title)
+        show(self._built[title], is_open)
+
+    def _build(self, title: str) -> Widget:
+        try:
+            return self._panels[title]()
+        except Exception as error:
+            return page(_failure(error))
+
+
+def tabs(panels: Mapping[str, Callable[[], Widget]]) -> Widget:
+    made = Tabs(panels)
+    return column(made.bar, made.holder)
 
 
 def close(widget: Widget) -> None:

@@ -13,6 +13,7 @@ from shardbook.views.svg import escape, to_svg
 
 _PAGE_WIDTH = 1040
 _WRAP = 140
+_LONGEST_UNBROKEN_CELL = 20
 _TONE_COLOURS = {"error": shapes.FAULT, "warning": "#E69F00", "note": shapes.ACCENT}
 
 
@@ -20,7 +21,7 @@ _TONE_COLOURS = {"error": shapes.FAULT, "warning": "#E69F00", "note": shapes.ACC
 class Paragraph:
     text: str
     tone: str = "plain"
-    """``plain``, ``heading``, ``muted``, ``code``, or a finding's severity."""
+    """``plain``, ``heading``, ``muted``, ``busy``, ``code``, or a finding's severity."""
     lead: str = ""
     """Bold words before the text."""
 
@@ -55,9 +56,9 @@ class Table:
 
 @dataclass(frozen=True)
 class Row:
-    """Drawings side by side, wrapping."""
+    """Parts side by side, wrapping."""
 
-    drawings: Sequence[Drawing]
+    parts: Sequence[Drawing | Table]
 
 
 Part = Paragraph | Drawing | Table | Row
@@ -74,11 +75,18 @@ def to_text(document: Document) -> str:
             yield "\n" * (part.tone == "heading") + _full_text(part)
         elif isinstance(part, Table):
             yield from part.lines()
-        else:
-            for drawing in part.drawings if isinstance(part, Row) else [part]:
-                yield from filter(None, [drawing.describe()])
+        elif isinstance(part, Row):
+            for inner in part.parts:
+                yield from pieces(inner)
+        elif text := part.describe():
+            yield text
 
     return "\n".join(piece for part in document for piece in pieces(part)).strip("\n")
+
+
+def _cell_html(text: str) -> str:
+    wraps = ' class="sb-wraps"' * (len(text) > _LONGEST_UNBROKEN_CELL)
+    return f"<td{wraps}>{escape(text)}</td>"
 
 
 def _table_html(table: Table) -> str:
@@ -92,25 +100,23 @@ def _table_html(table: Table) -> str:
         )
         return f'<div class="sb-tree"><div class="sb-muted">{header}</div>{"".join(rows)}</div>'
     head = "".join(f"<th>{escape(cell)}</th>" for cell in table.header)
-    body = "".join(
-        "<tr>" + "".join(f"<td>{escape(c)}</td>" for c in row) + "</tr>" for row in table.rows
-    )
+    body = "".join(f"<tr>{''.join(map(_cell_html, row))}</tr>" for row in table.rows)
     return f'<div class="sb-scroll"><table><tr>{head}</tr>{body}</table></div>'
 
 
-def _html(part: Part, hover: bool = True) -> str:
+def _html(part: Part) -> str:
     if isinstance(part, Paragraph):
         lead = f"<b>{escape(part.lead)}</b> " if part.lead else ""
         return f'<div class="sb-text sb-{part.tone}">{lead}{escape(part.text)}</div>'
     if isinstance(part, Table):
         return _table_html(part)
     if isinstance(part, Row):
-        return f'<div class="sb-row">{"".join(_html(d, hover) for d in part.drawings)}</div>'
-    return f'<div class="sb-scroll">{to_svg(part.scene, themed=True, hover=hover)}</div>'
+        return f'<div class="sb-row">{"".join(map(_html, part.parts))}</div>'
+    return f'<div class="sb-scroll">{to_svg(part.scene, themed=True)}</div>'
 
 
-def to_html(document: Document, *, hover: bool = True) -> str:
-    return f'<div class="sb-page mathjax_ignore">{"".join(_html(p, hover) for p in document)}</div>'
+def to_html(document: Document) -> str:
+    return f'<div class="sb-page mathjax_ignore">{"".join(map(_html, document))}</div>'
 
 
 def _lines_scene(lines: Sequence[str], *, bold_first: bool = False, opacity: float = 1.0) -> Scene:
@@ -130,11 +136,11 @@ def _scene(part: Part) -> Scene:
     scene = Scene()
     if isinstance(part, Row):
         x = y = 0.0
-        for drawing in part.drawings:
-            if x and x + drawing.scene.width > _PAGE_WIDTH:
+        for inner in map(_scene, part.parts):
+            if x and x + inner.width > _PAGE_WIDTH:
                 x, y = 0, scene.height + 12
-            scene.place(drawing.scene, x, y)
-            x += drawing.scene.width + 28
+            scene.place(inner, x, y)
+            x += inner.width + 28
         return scene
     lines = _full_text(part).split("\n")
     if part.tone != "code":

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from shardbook.analysis.ragged import faults
-from shardbook.model.exchange import ARRAY_NAMES, Exchange, Transfer
+from shardbook.analysis.ragged import Fault, faults
+from shardbook.model.exchange import Exchange, Transfer
 from shardbook.model.flow import Buffer, Flow, Piece, Ribbon
 from shardbook.model.units import format_axes, format_bytes, plural
 from shardbook.views.blocks import format_array, format_number
 from shardbook.views.document import Drawing, Paragraph, Part, Row, Table
+from shardbook.views.offset_tables import offset_tables
 from shardbook.views.ribbons import flow_scene
-from shardbook.views.scene import FAULT, INK, MUTED, Box, Label, Rects, Scene, colour, text_width
-from shardbook.views.traffic import traffic_drawing
+from shardbook.views.scene import Scene
+from shardbook.views.traffic import Traffic
 
 _MATRIX_LEADS_FROM_DEVICES = 16
 _MATRIX_LEADS_FROM_ROWS = 2000
@@ -25,7 +26,7 @@ _MOST_RIBBONS = 300
 _MOST_LISTED = 64
 _ARRAYS_TOP = 184
 _WIDEST = 1000
-_MOST_SLOTS_TABULATED = 16
+_PAGE = 16
 
 
 def _clipped(start: int, size: int, length: int) -> tuple[int, int]:
@@ -50,53 +51,85 @@ class ExchangeView:
         ]
 
     @cached_property
+    def _faults(self) -> tuple[Fault, ...]:
+        return faults(self.exchange)
+
+    @cached_property
     def _faulty(self) -> set[Transfer]:
-        return {transfer for fault in faults(self.exchange) for transfer in fault.transfers}
+        return {transfer for fault in self._faults for transfer in fault.transfers}
 
     @property
     def _is_filtered(self) -> bool:
         return self.sender is not None or self.receiver is not None
 
-    def document(self) -> list[Part]:
+    @cached_property
+    def _page(self) -> slice:
+        """A filter can leave more transfers than fit. These are the ones around the step."""
+        if not self._is_filtered:
+            return slice(0, _MOST_RIBBONS)
+        first = max(self.step - 1, 0) // _PAGE * _PAGE
+        return slice(first, first + _PAGE)
+
+    def _heading(self) -> Paragraph:
         exchange = self.exchange
-        rows, padded = int(exchange.traffic.sum()), exchange.bytes_if_padded
+        padded = exchange.bytes_if_padded
         saved = padded - exchange.bytes_moved
-        heading = Paragraph(
-            f"{exchange.label}: {plural(rows, 'row')}, "
-            f"{format_bytes(exchange.bytes_moved)}. The busiest "
-            f"receiver has {exchange.imbalance:.2f}× the mean. Padding every slice to the "
-            "largest would "
-            f"move {format_bytes(padded)}, so this saves {format_bytes(saved)} "
+        return Paragraph(
+            f"{exchange.label}: {plural(int(exchange.traffic.sum()), 'row')}, "
+            f"{format_bytes(exchange.bytes_moved)}. The busiest receiver has "
+            f"{exchange.imbalance:.2f}× the mean. Padding every slice to the largest would move "
+            f"{format_bytes(padded)}, so this saves {format_bytes(saved)} "
             f"({saved / max(padded, 1):.0%}).",
             lead=f"ragged all-to-all over {format_axes(exchange.axes)},",
         )
-        matrix = traffic_drawing(
+
+    def _legend(self) -> Paragraph:
+        text = "Colour follows the sender. Dashed rows are not sent, or not written"
+        text += ", by these transfers." if self._is_filtered else "."
+        text += " Red marks a fault." * bool(self._faulty)
+        first, count = self._page.start, len(self.transfers)
+        if self._is_filtered and count > _PAGE:
+            text += (
+                f" These are transfers {first + 1} to {min(first + _PAGE, count)} of {count}; "
+                "the slider leads on to the others."
+            )
+        return Paragraph(text, "muted")
+
+    def document(self) -> list[Part]:
+        exchange, chosen = self.exchange, {self.sender, self.receiver} - {None}
+        group = next((group for group in exchange.groups if chosen and chosen <= set(group)), None)
+        if group and len(exchange.devices) >= max(len(group) + 1, _MATRIX_LEADS_FROM_DEVICES):
+            return [self._heading(), *replace(self, exchange=exchange.within(group))._diagram()]
+        return [self._heading(), *self._diagram()]
+
+    def _diagram(self) -> list[Part]:
+        exchange = self.exchange
+        matrix = Traffic(
             exchange.traffic,
             exchange.devices,
             "rows",
             faulty={(t.src, t.dst) for t in self._faulty},
             capacity=exchange.output_rows,
-        )
+            sender=self.sender,
+            receiver=self.receiver,
+        ).drawing()
+        focus = self.transfers[self.step - 1 : self.step] if self.step else []
+        listed = focus or (self.transfers[self._page] if self._is_filtered else [])
+        table = [self._table(listed)] * bool(listed)
         flow = Drawing(lambda: self._scene(None), self._listing)
         many = len(exchange.devices) >= _MATRIX_LEADS_FROM_DEVICES
         if not self._is_filtered and (many or len(self.transfers) > _MOST_RIBBONS):
-            drawings, notes = [matrix], ["Pick a sender or a receiver to see its slices."]
-        else:
-            both = Drawing(
-                lambda: self._scene(matrix.scene), lambda: f"{flow.describe()}\n{matrix.describe()}"
-            )
-            drawings = [matrix, flow] if many or rows >= _MATRIX_LEADS_FROM_ROWS else [both]
-            notes = [
-                "Colour follows the sender. Dashed rows are not sent, or not written."
-                + " Red marks a fault." * bool(self._faulty)
-            ]
-        focus = self.transfers[self.step - 1 : self.step] if self.step else []
-        listed = (
-            [self._table(focus or self.transfers)]
-            if (focus or self._is_filtered) and self.transfers
-            else []
+            hint = "Red marks a fault. " * bool(self._faulty)
+            hint += "Pick a sender or a receiver to see its slices."
+            return [Row([matrix, *table]), Paragraph(hint, "muted")]
+        if many:
+            return [flow, self._legend(), Row([matrix, *table])]
+        if exchange.traffic.sum() >= _MATRIX_LEADS_FROM_ROWS:
+            return [Row([matrix, flow]), *table, self._legend()]
+        both = Drawing(
+            lambda: self._scene(matrix.scene), lambda: f"{flow.describe()}\n{matrix.describe()}"
         )
-        return [heading, Row(drawings), *listed, *(Paragraph(note, "muted") for note in notes)]
+        return [both, *table, self._legend()]
 
     def _values(self, t: Transfer) -> str:
         sent = self.exchange.sent
@@ -179,14 +212,18 @@ class ExchangeView:
     def _scene(self, matrix: Scene | None) -> Scene:
         exchange = self.exchange
         number = {device: at for at, device in enumerate(exchange.devices)}
-        shown = self.transfers[: self.step or _MOST_RIBBONS]
+        page = self.transfers[self._page]
+        shown = page[: self.step - self._page.start] if self.step else page
         sent, landed = defaultdict(list), defaultdict(list)
-        for t in self.transfers:
+        for t in page:
             sent[t.src].append((t.src_offset, t.size, number[t.src]))
         for t in shown:
             landed[t.dst].append((t.dst_offset, t.size, number[t.src]))
         chosen = {self.sender, self.receiver} - {None}
         peers = [d for group in exchange.groups if not chosen or chosen & set(group) for d in group]
+        if len(peers) > _PAGE:
+            involved = chosen.union(*((t.src, t.dst) for t in page))
+            peers = [device for device in peers if device in involved]
         ribbons = {t: self._ribbon(t, number[t.src]) for t in shown}
         flow = Flow(
             tuple(
@@ -201,7 +238,7 @@ class ExchangeView:
             ),
             tuple(ribbons.values()),
         )
-        tables, entries = self._arrays(_ARRAYS_TOP)
+        tables, entries = offset_tables(exchange, self._faults, _ARRAYS_TOP)
         marks = {
             ribbon: [
                 *(entries[t.src, which, t.slot] for which in range(3)),
@@ -227,43 +264,8 @@ class ExchangeView:
 
     def _fault_rows(self) -> list[tuple[int, float, float]]:
         found: list[tuple[int, float, float]] = []
-        for fault in faults(self.exchange):
+        for fault in self._faults:
             t = fault.transfers[-1]
             size = fault.rows if fault.code == "ragged-overlap" else t.size
             found.append((t.dst, *_clipped(t.dst_offset, size, self.exchange.output_rows)))
         return found
-
-    def _arrays(self, top: float) -> tuple[Scene, dict[tuple[int, int, int], Box]]:
-        """The four arrays with a row for each device, and the box of every entry."""
-        exchange, scene = self.exchange, Scene()
-        devices, slots = exchange.devices, exchange.arguments.shape[2]
-        if max(slots, len(devices)) > _MOST_SLOTS_TABULATED:
-            return scene, {}
-        cell = text_width(max(map(str, exchange.arguments.ravel().tolist()), key=len), 9) + 7
-        span = max(slots * cell, 90) + 16
-        across = 4 if 4 * span <= _WIDEST - 20 else 2
-        boxes, gutter = {}, 58.0
-        for which, name in enumerate(ARRAY_NAMES):
-            x, y = gutter + which % across * span, top + which // across * (13 * len(devices) + 22)
-            scene.write(Label(x, y + 6, name, 10, opacity=MUTED))
-            for row, device in enumerate(devices):
-                strip = Box(x, y + 14 + 13 * row, slots * cell, 12)
-                scene.items.append(
-                    Rects([strip], colour(row), 0.3) if which < 3 else Rects([strip], INK, 0.08)
-                )
-                if not which % across:
-                    scene.items.append(
-                        Label(gutter - 4, strip.y + 6, f"dev {device}", 9, "end", opacity=MUTED)
-                    )
-                for slot, value in enumerate(exchange.arguments[row, which].tolist()):
-                    box = boxes[device, which, slot] = Box(x + slot * cell, strip.y, cell, 12)
-                    scene.write(Label(box.x + cell / 2, box.y + 6, str(value), 9, "middle"))
-                scene.cover(strip.x + strip.w, strip.y + 14)
-        wrong = []
-        for fault in faults(exchange):
-            for t in fault.transfers:
-                blamed = {"ragged-overlap": [2], "ragged-bounds": [0, 1, 2]}.get(fault.code, [1])
-                wrong += [boxes[t.src, which, t.slot] for which in blamed]
-                wrong += [boxes[t.dst, 3, t.recv_slot]] * (fault.code == "ragged-size-mismatch")
-        scene.items.append(Rects(wrong, stroke=FAULT, width=1.3))
-        return scene, boxes

@@ -24,19 +24,19 @@ def _paint(colour: str | None, opacity: float = 1.0) -> Any:
 
 def _patch(item: Rects | Band, dx: float, dy: float) -> PathPatch:
     if isinstance(item, Band):
-        points, codes, width = [*item.outline(), (item.x0, item.y0)], _BAND_CODES, 1.5
+        points, codes = [*item.outline(), item.start[:2]], _BAND_CODES
     else:
         points = [
             p
             for x, y, w, h in item.boxes
             for p in ((x, y), (x + w, y), (x + w, y + h), (x, y + h), (x, y))
         ]
-        codes, width = _BOX_CODES * len(item.boxes), item.width
+        codes = _BOX_CODES * len(item.boxes)
     return PathPatch(
         Path([(x + dx, y + dy) for x, y in points], codes),
         facecolor=_paint(item.fill, item.opacity),
         edgecolor=_paint(item.stroke),
-        linewidth=width * _POINTS_PER_PIXEL,
+        linewidth=item.width * _POINTS_PER_PIXEL,
         linestyle=(0, (3, 2)) if item.dashed else "solid",
     )
 

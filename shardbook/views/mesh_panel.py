@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ from shardbook.views.scene import (
     Rects,
     Scene,
     colour,
+    every_nth,
     shortened,
     text_width,
 )
@@ -40,6 +42,21 @@ def device_label(mesh: MeshInfo, device: int) -> str:
     return f"{device} p{mesh.process(device)}" if mesh.processes else str(device)
 
 
+def _cell(mesh: MeshInfo, style: str) -> tuple[float, float, float]:
+    """A device's width, height and font size, which is 0 if it has no label."""
+    count = len(mesh.devices)
+    if style == "compact" and count > 16:
+        side = 10.0 if count <= 64 else 7.0 if count <= 256 else 5.0
+        return side, side, 0
+    if style != "large" and count > _MOST_LABELLED:
+        side = 10.0 if count <= 256 else 7.0
+        return side, side, 0
+    size = 9 if style != "large" or count > _MOST_LABELLED else 13 if count <= 16 else 11
+    widest = max(text_width(device_label(mesh, device), size) for device in mesh.devices)
+    width = max(widest + 7, size * (3 if size == 13 else 2.2))
+    return width, size * (2.2 if count <= 16 else 1.7), size
+
+
 def add_panel(
     scene: Scene,
     mesh: MeshInfo,
@@ -47,22 +64,20 @@ def add_panel(
     y: float,
     colours: Mapping[int, int],
     *,
-    large: bool = False,
+    compact: bool = False,
 ) -> dict[int, Box]:
     """Draws the legend at ``y`` and the devices below it. Gives each device's box."""
-    across, legend = arrangement(mesh)
-    count = len(mesh.devices)
-    labelled = count <= _MOST_LABELLED or large
-    size = 11 if large and count <= _MOST_LABELLED else 9
-    width = height = 10.0 if count <= 256 else 7.0
-    if labelled:
-        widest = max(text_width(device_label(mesh, device), size) for device in mesh.devices)
-        width, height = max(widest + 7, size * 2.2), size * (2.2 if count <= 16 else 1.7)
-    scene.write(Label(x, y + 6, shortened(legend, 24), 10, opacity=MUTED))
+    scene.write(Label(x, y + 6, shortened(arrangement(mesh)[1], 24), 10, opacity=MUTED))
+    return _add_devices(scene, mesh, x, y + 15, colours, "compact" if compact else "plain")
+
+
+def _add_devices(
+    scene: Scene, mesh: MeshInfo, x: float, y: float, colours: Mapping[int, int], style: str
+) -> dict[int, Box]:
+    across, (width, height, size) = arrangement(mesh)[0], _cell(mesh, style)
+    gap = 1.5 if width > 5 else 1
     boxes = {
-        device: Box(
-            x + at % across * width, y + 15 + at // across * height, width - 1.5, height - 1.5
-        )
+        device: Box(x + at % across * width, y + at // across * height, width - gap, height - gap)
         for at, device in enumerate(mesh.devices)
     }
     by_fill = defaultdict(list)
@@ -70,7 +85,7 @@ def add_panel(
         by_fill[colour(colours[device]) if device in colours else None].append(box)
     for fill, same in by_fill.items():
         scene.items.append(Rects(same, fill) if fill else Rects(same, INK, 0.12))
-    for device, box in boxes.items() if labelled else ():
+    for device, box in boxes.items() if size else ():
         ink = ON_COLOUR if device in colours else INK
         scene.items.append(
             Label(
@@ -82,17 +97,34 @@ def add_panel(
                 ink,
             )
         )
-    scene.cover(x + across * width, y + 15 + math.ceil(count / across) * height)
+    scene.cover(x + across * width, y + math.ceil(len(boxes) / across) * height)
     return boxes
 
 
-def mesh_document(mesh: MeshInfo) -> Document:
-    def draw() -> Scene:
-        scene = Scene()
-        boxes = add_panel(scene, mesh, 0, 0, {}, large=True)
-        scene.hotspots += [Hotspot(box, mesh.describe_device(d)) for d, box in boxes.items()]
-        return scene
+def _mesh_scene(mesh: MeshInfo) -> Scene:
+    """Where the rows and columns are the mesh's own, their edges name the axes."""
+    scene, (across, legend) = Scene(), arrangement(mesh)
+    if len(mesh.axes) < 2 or "↓" not in legend:
+        scene.write(Label(0, 6, shortened(legend, 60), 10, opacity=MUTED))
+        boxes = _add_devices(scene, mesh, 0, 15, {}, "large")
+    else:
+        places = [
+            [f"{shortened(a, 12)}={n}" for n in range(size)] for a, size in mesh.shape.items()
+        ]
+        rows = [" ".join(place) for place in itertools.product(*places[:-1])]
+        width, height, _ = _cell(mesh, "large")
+        longest = text_width(places[-1][-1], 9)
+        x = max(text_width(rows[-1], 9) + 6, longest / 2)
+        boxes = _add_devices(scene, mesh, x, 15, {}, "large")
+        for at, text in enumerate(rows):
+            scene.items.append(Label(x - 6, 14 + (at + 0.5) * height, text, 9, "end", INK, MUTED))
+        for at in range(0, across, every_nth(longest + 4, width)):
+            scene.write(Label(x + (at + 0.5) * width, 6, places[-1][at], 9, "middle", INK, MUTED))
+    scene.hotspots += [Hotspot(box, mesh.describe_device(d)) for d, box in boxes.items()]
+    return scene
 
+
+def mesh_document(mesh: MeshInfo) -> Document:
     def describe() -> str:
         across, legend = arrangement(mesh)
         labels = [device_label(mesh, device) for device in mesh.devices]
@@ -100,4 +132,4 @@ def mesh_document(mesh: MeshInfo) -> Document:
         rows = [labels[at : at + across] for at in range(0, len(labels), across)]
         return "\n".join([legend, *Table((), rows).lines()])
 
-    return [Paragraph(mesh.describe(), "muted"), Drawing(draw, describe)]
+    return [Paragraph(mesh.describe(), "muted"), Drawing(lambda: _mesh_scene(mesh), describe)]

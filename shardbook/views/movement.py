@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardbook.analysis.moves import Reshard, collective_flow
-from shardbook.model.flow import Flow
+from shardbook.model.flow import Buffer, Flow
 from shardbook.model.notation import array_type
 from shardbook.model.record import Collective
 from shardbook.model.units import format_axes, format_bytes, format_ids, plural
@@ -15,7 +15,7 @@ from shardbook.views.document import Drawing, Paragraph, Part, Row, Table
 from shardbook.views.grid import Grid
 from shardbook.views.ribbons import flow_scene
 from shardbook.views.scene import shortened
-from shardbook.views.traffic import traffic_drawing
+from shardbook.views.traffic import Traffic
 
 _MOST_DEVICES_AS_RIBBONS = 16
 _MEANINGS = {
@@ -53,16 +53,17 @@ def describe(collective: Collective) -> str:
     return f"{operation(collective)}, {moved(collective)}{times(collective)}"
 
 
+def _labels(buffer: Buffer) -> str:
+    return " ".join(piece.label for piece in buffer.pieces)
+
+
 def _flow_drawing(flow: Flow, *, by_slice: bool = False) -> Drawing:
     def listing() -> str:
-        held = {b.device: " ".join(piece.label for piece in b.pieces) for b in flow.senders}
         rows = [
-            [
-                f"device {b.device}",
-                held.get(b.device, ""),
-                "→ " + " ".join(p.label for p in b.pieces),
-            ]
-            for b in flow.receivers
+            [f"device {after.device}", _labels(before), "→ " + _labels(after)]
+            if after.device is not None
+            else ["…", "", ""]
+            for before, after in zip(flow.senders, flow.receivers)
         ]
         if by_slice:
             rows = [[ribbon.tip] for ribbon in flow.ribbons if ribbon.src != ribbon.dst]
@@ -71,17 +72,21 @@ def _flow_drawing(flow: Flow, *, by_slice: bool = False) -> Drawing:
     return Drawing(lambda: flow_scene(flow), listing)
 
 
-def _matrix_of(collective: Collective) -> Drawing:
-    group = collective.groups[0]
-    matrix = 1 - np.eye(len(group), dtype=np.int64)
-    if collective.pairs:
-        matrix[:] = 0
-        for src, dst in (pair for pair in collective.pairs if pair[0] in group):
-            matrix[group.index(src), group.index(dst)] = 1
-    share = len(group) if collective.kind in ("all-gather", "all-to-all") else 1
-    return traffic_drawing(
-        matrix * (collective.result_bytes // share), group, "bytes", format_bytes
-    )
+def _pairs_matrix(permute: Collective) -> Drawing:
+    group = permute.groups[0]
+    matrix = np.zeros((len(group), len(group)), np.int64)
+    for src, dst in (pair for pair in permute.pairs if pair[0] in group):
+        matrix[group.index(src), group.index(dst)] = permute.result_bytes
+    return Traffic(matrix, group, "bytes", format_bytes).drawing()
+
+
+def _scope(collective: Collective, flow: Flow | None) -> str:
+    """Which devices the diagram shows."""
+    group, others = collective.groups[0], len(collective.groups) - 1
+    alike = f"; {plural(others, 'more group')} alike" * bool(others)
+    if flow and len(flow.senders) < len(group):
+        return f" Shown for {len(flow.senders) - 1} of a group's {len(group):,} devices{alike}."
+    return f" Shown for devices {format_ids(group)}{alike}." * bool(others)
 
 
 def collective_document(collective: Collective) -> list[Part]:
@@ -99,18 +104,12 @@ def collective_document(collective: Collective) -> list[Part]:
         )
     if collective.kind not in _MEANINGS or not collective.groups:
         return [*parts, Paragraph(collective.remark or "Its diagram is above.", "muted")]
-    flow = (
-        collective_flow(collective) if collective.group_size <= _MOST_DEVICES_AS_RIBBONS else None
-    )
-    others = len(collective.groups) - 1
-    scope = (
-        f" Shown for devices {format_ids(collective.groups[0])}; "
-        f"{plural(others, 'more group')} alike."
-    ) * bool(others)
+    too_many = bool(collective.pairs) and collective.group_size > _MOST_DEVICES_AS_RIBBONS
+    flow = None if too_many else collective_flow(collective)
     return [
         *parts,
-        _flow_drawing(flow) if flow else _matrix_of(collective),
-        Paragraph(_MEANINGS[collective.kind] + scope, "muted"),
+        _flow_drawing(flow) if flow else _pairs_matrix(collective),
+        Paragraph(_MEANINGS[collective.kind] + _scope(collective, flow), "muted"),
     ]
 
 
@@ -139,13 +138,20 @@ def reshard_document(
         )
     else:
         actual = "no communication."
-    few = len(reshard.devices) <= _MOST_DEVICES_AS_RIBBONS and before.size
+    moves = []
+    if len(reshard.devices) <= _MOST_DEVICES_AS_RIBBONS and before.size:
+        moves.append(_flow_drawing(reshard.flow(), by_slice=True))
+    elif traffic.any():
+        moves.append(Traffic(traffic, sorted(reshard.devices), "bytes", format_bytes).drawing())
     return [
         Paragraph(after.mesh.describe(), "muted"),
-        Row([Grid(name, before, "before").drawing(), Grid(name, after, "after").drawing()]),
+        Row(
+            [
+                Grid(name, layout, when, compact=True).drawing()
+                for when, layout in (("before", before), ("after", after))
+            ]
+        ),
         Paragraph(least if traffic.any() else "nothing.", lead="The least that must move:"),
         Paragraph(actual, lead="What XLA does:"),
-        _flow_drawing(reshard.flow(), by_slice=True)
-        if few
-        else traffic_drawing(traffic, sorted(reshard.devices), "bytes", format_bytes),
+        *moves,
     ]

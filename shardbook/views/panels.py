@@ -9,8 +9,18 @@ import numpy as np
 
 from shardbook.model.exchange import Exchange
 from shardbook.model.record import Record, Value
-from shardbook.views import arrays, blocks, movement, report
-from shardbook.views.controls import Choice, Widget, column, on_change, page, repaint, row, tabs
+from shardbook.views import arrays, blocks, memory, movement, report
+from shardbook.views.controls import (
+    Choice,
+    Widget,
+    column,
+    on_change,
+    page,
+    repaint,
+    row,
+    show,
+    tabs,
+)
 from shardbook.views.document import Document, Paragraph, Part
 from shardbook.views.exchange import ExchangeView
 
@@ -42,7 +52,7 @@ def inspector(values: Sequence[Value], readers: Readers, *, with_grid: bool) -> 
 
     def document() -> Document:
         value, chosen = array.value, device.value
-        parts: list[Part] = arrays.value_document(value) if with_grid else []
+        parts: list[Part] = arrays.value_document(value, picked=chosen) if with_grid else []
         if chosen is not None:
             parts += arrays.device_document(value, chosen, _corner(value, chosen, readers))
         return parts + (arrays.notations(value) if with_grid or chosen is not None else [])
@@ -57,7 +67,7 @@ def inspector(values: Sequence[Value], readers: Readers, *, with_grid: bool) -> 
     array = Choice("Array", [(label(value), value) for value in values], picked)
     device: Choice[int | None] = Choice("Device", devices(), picked)
     view = page(document())
-    array.widget.layout.display = None if len(values) > 1 else "none"
+    show(array.widget, len(values) > 1)
     return column(row(array.widget, device.widget), view)
 
 
@@ -87,7 +97,7 @@ def exchange_widget(exchanges: Sequence[Exchange], start: int = 0) -> Widget:
     which = Choice(
         "Exchange", [(f"{n + 1}. {e.label}", e) for n, e in enumerate(exchanges)], filtered, start
     )
-    which.widget.layout.display = None if len(exchanges) > 1 else "none"
+    show(which.widget, len(exchanges) > 1)
     sender: Choice[int | None] = Choice("Sender", devices(), filtered)
     receiver: Choice[int | None] = Choice("Receiver", devices(), filtered)
     count = len(which.value.transfers)
@@ -153,7 +163,7 @@ def report_widget(record: Record, readers: Readers, what_if: Callable[[], Widget
         panels["Line by line"] = lambda: _stepper(record)
     if record.collectives:
         panels["Data movement"] = lambda: _movement(record)
-    panels["Memory"] = lambda: page(report.memory_page(record))
+    panels["Memory"] = lambda: page(memory.memory_page(record))
     if what_if:
         panels["What if"] = what_if
     if record.code:

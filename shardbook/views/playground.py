@@ -12,6 +12,7 @@ from typing import Any
 import ipywidgets as widgets
 import numpy as np
 
+from shardbook.analysis.choices import SpecRules
 from shardbook.analysis.moves import Reshard
 from shardbook.model.errors import ShardbookError
 from shardbook.model.layout import Layout
@@ -22,6 +23,7 @@ from shardbook.views.blocks import format_array
 from shardbook.views.controls import (
     Choice,
     SpecPicker,
+    Tabs,
     Widget,
     busy,
     column,
@@ -29,14 +31,14 @@ from shardbook.views.controls import (
     page,
     repaint,
     row,
-    tabs,
+    show,
 )
 from shardbook.views.document import Document, Paragraph, Table
 from shardbook.views.exchange import ExchangeView
+from shardbook.views.send_matrix import SendMatrix
 
 _MOST_DEVICES = 1024
-_COUNTS = ((1, 2, 0, 1), (2, 0, 1, 1), (0, 1, 3, 0), (1, 1, 1, 1))
-_MOST_LISTED = 16
+_MOST_LISTED = 8
 
 
 @dataclass(frozen=True)
@@ -80,54 +82,79 @@ def layout_document(layout: Layout, code: str) -> Document:
     return [*arrays.arrays_document([value]), *arrays.notations(value), Paragraph(code, "code")]
 
 
+def _run_table(mesh: MeshInfo, axis: str, before: np.ndarray, after: np.ndarray) -> Table:
+    """Group by group, so that its first rows are the devices of the diagram."""
+
+    def values(block: np.ndarray) -> str:
+        if len(block) <= _MOST_LISTED:
+            return format_array(block)
+        return f"{format_array(block[:_MOST_LISTED])[:-1]}, …] ({len(block):,} values)"
+
+    devices = [device for group in mesh.groups([axis]) for device in group]
+    rows = [
+        [
+            mesh.describe_device(device).removeprefix("device "),
+            *(values(blocks[mesh.position[device]]) for blocks in (before, after)),
+        ]
+        for device in devices[:_MOST_LISTED]
+    ]
+    rest = len(devices) - len(rows)
+    rows += [[f"and {rest:,} more", "", ""]] * bool(rest)
+    return Table(["device", "before", "after the real run"], rows)
+
+
 class Playground:
     def __init__(self, start: Layout, engine: Engine) -> None:
         assert start.mesh
         self._engine, self._layout = engine, start
-        self._status = widgets.HTML()
-        self._painters: dict[Widget, Callable[[], None]] = {}
+        self._status, self._problem = widgets.HTML(), page()
+        self._painters: dict[str, Callable[[], None]] = {}
+        self._open = "Layout"
         field = {"continuous_update": False, "layout": {"width": "15em"}}
         self._shape = widgets.Text(", ".join(map(str, start.shape)), description="Shape", **field)
         self._mesh = widgets.Text(
             " ".join(f"{a}={n}" for a, n in start.mesh.shape.items()), description="Mesh", **field
         )
         self._spec = SpecPicker(lambda: self._changed(refit=False))
-        self._spec.offer(start.shape, start.mesh.shape, start.spec or ())
-        self._problem = page()
+        self._spec.offer(SpecRules(start.shape, start.mesh.shape), start.spec or ())
         panels = {
             "Layout": self._layout_panel,
             "Reshard": self._reshard_panel,
             "Collective": self._collective_panel,
             "Ragged": self._ragged_panel,
         }
-        fields = (on_change(text, self._changed) for text in (self._shape, self._mesh))
-        self.widget = column(
-            row(*fields, self._spec.widget), self._problem, tabs(panels, "Layout"), self._status
-        )
+        tabs = Tabs(panels, self._opened, self._status)
+        fields = (on_change(text, self._changed) for text in (self._mesh, self._shape))
+        self.widget = column(tabs.bar, row(*fields, self._spec.widget), self._problem, tabs.holder)
+        tabs.open(self._open)
+
+    def _opened(self, title: str) -> None:
+        """A panel is painted only while it is open, since it may have to compile."""
+        self._open = title
+        show(self._mesh, title != "Ragged")
+        show(self._problem, title != "Ragged")
+        for control in (self._shape, self._spec.widget):
+            show(control, title in ("Layout", "Reshard"))
+        self._paint()
+
+    def _paint(self) -> None:
+        self._painters[self._open]()
 
     def _changed(self, refit: bool = True) -> None:
         def read() -> Document:
             shape, mesh = _parse_shape(self._shape.value), _parse_mesh(self._mesh.value)
             if refit:
-                self._spec.offer(shape, mesh.shape, self._spec.spec)
+                self._spec.offer(SpecRules(shape, mesh.shape), self._spec.spec)
             self._layout = Layout(shape, "float32", 4).with_spec(self._spec.spec, mesh)
-            for panel, paint in self._painters.items():
-                if panel.layout.display != "none":
-                    paint()
+            self._paint()
             return []
 
         repaint(self._problem, read)
 
-    def _panel(
-        self, document: Callable[[], Document], *controls: Widget
-    ) -> tuple[Widget, Callable[[], None]]:
-        """A hidden panel waits until it is opened again, since it may have to compile."""
+    def _panel(self, title: str, document: Callable[[], Document], *controls: Widget) -> Widget:
         view = page()
-        panel = column(row(*controls), view)
-        paint = self._painters[panel] = lambda: repaint(view, document)
-        panel.layout.observe(lambda change: change.new or paint(), "display")
-        paint()
-        return panel, paint
+        self._painters[title] = lambda: repaint(view, document)
+        return column(row(*controls), view)
 
     def _slow(self, function: Callable[..., Any], text: str) -> Callable[..., Any]:
         @lru_cache(maxsize=128)
@@ -138,102 +165,51 @@ class Playground:
         return remembered
 
     def _layout_panel(self) -> Widget:
-        return self._panel(lambda: layout_document(self._layout, self._engine.code(self._layout)))[
-            0
-        ]
+        return self._panel(
+            "Layout", lambda: layout_document(self._layout, self._engine.code(self._layout))
+        )
 
     def _reshard_panel(self) -> Widget:
         plan = self._slow(self._engine.plan_reshard, "Compiling")
-        second = SpecPicker(lambda: paint())
+        second = SpecPicker(self._paint)
         second.spec = tuple(reversed(self._layout.spec or ()))
 
         def document() -> Document:
             before = self._layout
             assert before.mesh
-            second.offer(before.shape, before.mesh.shape, second.spec)
+            second.offer(SpecRules(before.shape, before.mesh.shape), second.spec)
             after = before.with_spec(second.spec, before.mesh)
             moves = movement.reshard_document("x", Reshard(before, after), plan(before, after))
             return [*moves, Paragraph(self._engine.code(before, after), "code")]
 
-        panel, paint = self._panel(document, widgets.Label("Reshard to"), second.widget)
-        return panel
+        return self._panel("Reshard", document, widgets.Label("Reshard to"), second.widget)
 
     def _collective_panel(self) -> Widget:
         run = self._slow(self._engine.run_collective, "Running")
-        name = Choice("Collective", [(n, n) for n in self._engine.collectives], lambda: paint())
-        axis = Choice("Axis", [("", "")], lambda: paint())
+        name = Choice("Collective", [(n, n) for n in self._engine.collectives], self._paint)
+        axis = Choice("Axis", [("", "")], self._paint)
 
         def document() -> Document:
             mesh = self._layout.mesh
             assert mesh
             axis.offer([(a, a) for a in mesh.axes], axis.value)
             record, before, after, code = run(mesh, name.value, axis.value)
-            rows = [
-                [str(d), format_array(a[:16]), format_array(b[:16])]
-                for d, a, b in zip(record.mesh.devices, before, after)
-            ]
-            rest = [[f"and {len(rows) - _MOST_LISTED} more", "", ""]] * (len(rows) > _MOST_LISTED)
             diagrams = [
                 part for c in record.collectives for part in movement.collective_document(c)
             ]
-            table = Table(["device", "before", "after the real run"], rows[:_MOST_LISTED] + rest)
-            return [*report.heading(record), *diagrams, table, Paragraph(code, "code")]
+            alone = [Paragraph(f"Axis {axis.value} has one device, so nothing moves.")]
+            table = _run_table(record.mesh, axis.value, before, after)
+            return [*report.heading(record), *(diagrams or alone), table, Paragraph(code, "code")]
 
-        panel, paint = self._panel(document, name.widget, axis.widget)
-        return panel
+        return self._panel("Collective", document, name.widget, axis.widget)
 
     def _ragged_panel(self) -> Widget:
         run = self._slow(self._engine.run_exchange, "Running")
-        cells = [
-            [
-                on_change(
-                    widgets.BoundedIntText(
-                        n, min=0, max=16, description=f"{src}→{dst}", layout={"width": "7em"}
-                    ),
-                    lambda: paint(),
-                )
-                for dst, n in enumerate(counts)
-            ]
-            for src, counts in enumerate(_COUNTS)
-        ]
+        matrix = SendMatrix(self._paint)
 
         def document() -> Document:
-            record, code = run(tuple(tuple(cell.value for cell in line) for line in cells))
-            return [
-                *report.heading(record),
-                *ExchangeView(record.exchanges[0]).document(),
-                Paragraph(code, "code"),
-            ]
+            record, code = run(matrix.counts)
+            diagram = ExchangeView(record.exchanges[0]).document()
+            return [*report.heading(record), *diagram, Paragraph(code, "code")]
 
-        matrix = column(
-            widgets.Label("Rows from each sender to each receiver"), *(row(*line) for line in cells)
-        )
-        panel, paint = self._panel(document, matrix)
-        return panel
-
-
-def sliders_widget(
-    options: Mapping[str, Sequence[Any]], first: Document, document: Callable[..., Document]
-) -> Widget:
-    """Sliders that call ``document`` with their values."""
-    status, view = widgets.HTML(), page(first)
-
-    @lru_cache(maxsize=64)
-    def visited(*positions: int) -> Document:
-        with busy(status, "Running"):
-            return document(
-                **{name: values[at] for (name, values), at in zip(options.items(), positions)}
-            )
-
-    sliders = [
-        on_change(
-            widgets.SelectionSlider(
-                description=name,
-                options=[(str(v), at) for at, v in enumerate(values)],
-                continuous_update=False,
-            ),
-            lambda: repaint(view, lambda: visited(*(slider.value for slider in sliders))),
-        )
-        for name, values in options.items()
-    ]
-    return column(row(*sliders, status), view)
+        return self._panel("Ragged", document, matrix.widget)

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from shardbook.analysis.ragged import faults
-from shardbook.model.notation import placement
 from shardbook.model.record import Collective, Finding, Record, Value
 from shardbook.model.units import format_axes, format_bytes, format_seconds, plural
 from shardbook.views import arrays, movement
 from shardbook.views.document import Paragraph, Part, Table
 from shardbook.views.exchange import ExchangeView
+from shardbook.views.memory import memory_line
 from shardbook.views.scene import shortened
 
 _MOST_GRIDS = 4
@@ -19,7 +19,6 @@ _MOST_ARRAY_ROWS = 10
 _MOST_COMMUNICATION_ROWS = 12
 _MOST_LINES_QUOTED = 10
 _MOST_EXCHANGES_PRINTED = 4
-_LARGEST_LEAVES = 8
 
 
 def finding_paragraphs(findings: Iterable[Finding]) -> list[Part]:
@@ -150,35 +149,6 @@ def communication(record: Record, most: int | None = _MOST_COMMUNICATION_ROWS) -
     rest = sum(map(len, groups[most:])) if most else 0
     note = f" (with {plural(rest, 'smaller collective')} not listed)" * bool(rest)
     return [Table(header, rows), Paragraph(totals + note, lead="Sent per device, by mesh axis:")]
-
-
-def memory_line(record: Record) -> list[Part]:
-    memory = record.memory
-    if not memory:
-        return []
-    text = (
-        f"{format_bytes(memory.total)} = arguments {format_bytes(memory.arguments)} + outputs "
-        f"{format_bytes(memory.outputs)} + temporaries {format_bytes(memory.temporaries)}"
-    )
-    text += f" − donated {format_bytes(memory.aliased)}" * bool(memory.aliased)
-    if memory.capacity:
-        text += (
-            f"; {memory.total / memory.capacity:.0%} of the chip's {format_bytes(memory.capacity)}"
-        )
-    return [Paragraph(text, lead="Memory per device:")]
-
-
-def memory_page(record: Record) -> list[Part]:
-    sized = [(v.layout.bytes_per_device, v, v.layout) for v in record.values if v.layout]
-    largest = sorted(sized, key=lambda item: -item[0])[:_LARGEST_LEAVES]
-    rows = [
-        [shortened(v.name, 60), v.role, placement(layout), format_bytes(size)]
-        for size, v, layout in largest
-    ]
-    return [
-        *memory_line(record),
-        *[Table(["largest arrays", "", "sharding", "per device"], rows)] * bool(rows),
-    ]
 
 
 def estimate_line(record: Record) -> list[Part]:

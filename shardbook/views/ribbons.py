@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from shardbook.model.flow import Buffer, Flow, Ribbon
+from shardbook.model.flow import Buffer, Flow, Piece, Ribbon
 from shardbook.views.scene import (
     FAULT,
     INK,
@@ -20,50 +22,108 @@ from shardbook.views.scene import (
     text_width,
 )
 
-_WIDTH = 960
-_GUTTER = 58
+GUTTER = 58
+_WIDTH = 900
 _GAP = 10
 _BAR = 22
 _TOP, _BOTTOM = 16, 138
+_NARROWEST_LABELLED = 9
+_MOST_FAULTS_IN_BOLD = 6
 
 
-def _buffers(
+class _Side(NamedTuple):
+    lefts: dict[int, float]
+    unit: float
+
+    def box(self, device: int, start: float, size: float, y: float) -> Box:
+        return Box(self.lefts[device] + start * self.unit, y, max(size * self.unit - 0.5, 1), _BAR)
+
+
+def _unused(buffer: Buffer) -> Iterator[tuple[float, float]]:
+    """The start and size of each stretch that no data covers."""
+    reached = 0.0
+    for piece in sorted(piece for piece in buffer.pieces if piece.colours):
+        if piece.start > reached:
+            yield reached, piece.start - reached
+        reached = max(reached, piece.start + piece.size)
+    if reached < buffer.length:
+        yield reached, buffer.length - reached
+
+
+def _label_sizes(buffers: Sequence[Buffer], unit: float) -> dict[float, float]:
+    """By the size of a piece. Pieces of one size are all labelled, or none is."""
+    longest: dict[float, float] = defaultdict(float)
+    for piece in (piece for buffer in buffers for piece in buffer.pieces):
+        longest[piece.size] = max(longest[piece.size], text_width(piece.label, 1))
+    return {
+        size: next((s for s in (11, 9, 7.5) if width * s <= size * unit - 2), 0)
+        for size, width in longest.items()
+        if size * unit >= _NARROWEST_LABELLED
+    }
+
+
+def _draw_piece(scene: Scene, piece: Piece, box: Box, size: float, room_beside: float) -> None:
+    """A sum is layers of its terms' colours. ``size`` is the font's that fits inside, or 0."""
+    x, y, span, _ = box
+    layer, shown = _BAR / max(len(piece.colours), 1), max(span - 0.5 * (span > 3), 1)
+    scene.items += [
+        Rects([Box(x, y + n * layer, shown, layer)], colour(number))
+        for n, number in enumerate(piece.colours)
+    ]
+    if not piece.label:
+        return
+    if size < 9 and text_width(piece.label, 9) + 8 <= room_beside:
+        scene.write(Label(x + span + 3, y + _BAR / 2, piece.label, 9))
+    elif size:
+        ink, opacity = (ON_COLOUR, 1.0) if piece.colours else (INK, 0.5)
+        label = Label(x + span / 2, y + _BAR / 2, piece.label, size, "middle", ink, opacity)
+        if len(piece.colours) > 1:
+            left, top, width, height = label.box
+            scene.items.append(Rects([Box(left - 1, top - 1, width + 2, height + 2)], "#fff", 0.85))
+        scene.items.append(label)
+
+
+def _draw_side(
     scene: Scene, buffers: Sequence[Buffer], width: float, unit: float, y: float
-) -> dict[int, float]:
-    """Draws one side, and gives the left edge of each device's buffer."""
-    slot, lefts = width / len(buffers), {}
+) -> _Side:
+    slot, lefts, sizes = width / len(buffers), {}, _label_sizes(buffers, unit)
+    spelled_out = all(text_width(f"device {b.device}", 10) + 4 <= slot for b in buffers)
+    captioned = all(text_width(b.caption, 9) + 4 <= slot for b in buffers)
     for at, buffer in enumerate(buffers):
-        left = lefts[buffer.device] = _GUTTER + at * slot + (slot - buffer.length * unit) / 2
-        scene.items.append(
-            Rects([Box(left, y, buffer.length * unit, _BAR)], INK, 0.05, INK, 0.5, dashed=True)
-        )
+        middle = GUTTER + (at + 0.5) * slot
+        if buffer.device is None:
+            scene.items.append(Label(middle, y + _BAR / 2, "…", 13, "middle"))
+            continue
+        left = lefts[buffer.device] = middle - buffer.length * unit / 2
+        unused = [Box(left + start * unit, y, size * unit, _BAR) for start, size in _unused(buffer)]
+        scene.items.append(Rects(unused, INK, 0.05, INK, 0.5, dashed=True))
         for piece in buffer.pieces:
-            x, span = left + piece.start * unit, piece.size * unit
-            inset = 0.5 * (span > 3)
-            for n, number in enumerate(piece.colours):
-                stripe = span / len(piece.colours)
-                last = n == len(piece.colours) - 1
-                scene.items.append(
-                    Rects([Box(x + n * stripe, y, stripe - inset * last, _BAR)], colour(number))
-                )
-            size = next((s for s in (11, 9, 7.5) if text_width(piece.label, s) <= span - 1), None)
-            if piece.label and size:
-                ink, opacity = (ON_COLOUR, 1.0) if piece.colours else (INK, 0.5)
-                scene.items.append(
-                    Label(x + span / 2, y + _BAR / 2, piece.label, size, "middle", ink, opacity)
-                )
-        names = (f"device {buffer.device}", str(buffer.device))
-        name = next((n for n in names if text_width(n, 10) + 4 <= slot), "")
-        scene.items.append(
-            Label(
-                _GUTTER + (at + 0.5) * slot,
-                y - 8 if y == _TOP else y + _BAR + 9,
-                name,
-                10,
-                "middle",
+            box = Box(left + piece.start * unit, y, piece.size * unit, _BAR)
+            room = slot - box.w if piece.size == buffer.length else 0
+            _draw_piece(scene, piece, box, sizes.get(piece.size, 0), room)
+        if buffer.caption and captioned:
+            scene.write(Label(middle, y + _BAR + 21, buffer.caption, 9, "middle", INK, MUTED))
+        name = "device " * spelled_out + str(buffer.device)
+        if text_width(name, 10) + 2 <= slot:
+            scene.items.append(
+                Label(middle, y - 8 if y == _TOP else y + _BAR + 9, name, 10, "middle")
             )
-        )
-    return lefts
+    scene.items.append(
+        Label(0, y + _BAR / 2, "before" if y == _TOP else "after", 10, opacity=MUTED)
+    )
+    return _Side(lefts, unit)
+
+
+def _scale(flow: Flow, widest_unit: float) -> tuple[float, list[float]]:
+    """The diagram's width, and each side's width for one unit of data."""
+    sides = flow.senders, flow.receivers
+    longest = [max(max(buffer.length for buffer in side), 1) for side in sides]
+    slots = [_WIDTH / len(side) for side in sides]
+    units = [min(widest_unit, (slot - min(_GAP, slot / 5)) / n) for slot, n in zip(slots, longest)]
+    # A buffer that is alone on its side is magnified. Otherwise both sides share a scale.
+    units = [unit if len(side) == 1 else min(units) for side, unit in zip(sides, units)]
+    needed = (len(side) * max(n * u + _GAP, 64) for side, n, u in zip(sides, longest, units))
+    return min(_WIDTH, max(needed)), units
 
 
 def flow_scene(
@@ -75,51 +135,35 @@ def flow_scene(
     fault_rows: Sequence[tuple[int, float, float]] = (),
 ) -> Scene:
     """``marks`` are further boxes to outline with a ribbon. ``fault_rows`` are on receivers."""
-    scene, sides = Scene(), (flow.senders, flow.receivers)
-    longest = [max(max(buffer.length for buffer in side), 1) for side in sides]
-    unit = min(
-        widest_unit,
-        *(
-            (_WIDTH / len(side) - min(_GAP, _WIDTH / len(side) / 5)) / n
-            for side, n in zip(sides, longest)
-        ),
-    )
-    width = min(
-        _WIDTH, max(len(side) * max(n * unit + _GAP, 64) for side, n in zip(sides, longest))
-    )
-    sources, targets = (
-        _buffers(scene, flow.senders, width, unit, _TOP),
-        _buffers(scene, flow.receivers, width, unit, _BOTTOM),
-    )
-    scene.items += [
-        Label(0, y + _BAR / 2, text, 10, opacity=MUTED)
-        for y, text in ((_TOP, "before"), (_BOTTOM, "after"))
-    ]
-    opacity = 0.15 if focus else 0.55 if len(flow.ribbons) <= 24 else 0.38
+    scene, (width, units) = Scene(), _scale(flow, widest_unit)
+    sources = _draw_side(scene, flow.senders, width, units[0], _TOP)
+    targets = _draw_side(scene, flow.receivers, width, units[1], _BOTTOM)
+    opacity = 0.15 if focus else 0.6 if len(flow.ribbons) <= 24 or flow.as_lines else 0.45
+    few_faults = sum(ribbon.faulty for ribbon in flow.ribbons) <= _MOST_FAULTS_IN_BOLD
     # Narrow ribbons come last, so that wide ones do not shield them from the pointer.
     for ribbon in sorted(flow.ribbons, key=lambda r: -r.size):
-        x0, x1 = (
-            sources[ribbon.src] + ribbon.src_offset * unit,
-            targets[ribbon.dst] + ribbon.dst_offset * unit,
+        start = sources.box(ribbon.src, ribbon.src_offset, ribbon.size, _TOP)
+        end = targets.box(ribbon.dst, ribbon.dst_offset, ribbon.size, _BOTTOM)
+        inset = (start.w - 40 / len(flow.senders)) / 2 if flow.as_lines else 0
+        band = Band(
+            Box(start.x + inset, _TOP + _BAR + 1, start.w - 2 * inset, 0),
+            Box(end.x + inset, _BOTTOM - 1, end.w - 2 * inset, 0),
+            colour(ribbon.colour),
+            opacity,
         )
-        span = max(ribbon.size * unit - 0.5, 0.75)
-        band = Band(x0, _TOP + _BAR + 1, x1, _BOTTOM - 1, span, colour(ribbon.colour), opacity)
         if ribbon == focus:
             band = band._replace(opacity=0.9, stroke=INK)
-        scene.items.append(band._replace(stroke=FAULT, dashed=True) if ribbon.faulty else band)
-        ends = [
-            Box(x0, _TOP, span, _BAR),
-            Box(x1, _BOTTOM, span, _BAR),
-            *(marks or {}).get(ribbon, ()),
-        ]
+        if ribbon.faulty:
+            band = band._replace(stroke=FAULT, dashed=True, width=1.5 if few_faults else 0.5)
+        scene.items.append(band)
+        ends = [start, end, *(marks or {}).get(ribbon, ())]
         scene.hotspots.append(Hotspot(band, ribbon.tip, ends))
         if ribbon == focus:
             scene.items.append(Rects(ends, stroke=INK, width=2))
     boxes = [
-        Box(targets[d] + start * unit, _BOTTOM - 1, max(size * unit, 3), _BAR + 2)
-        for d, start, size in fault_rows
-        if d in targets
+        targets.box(d, start, size, _BOTTOM) for d, start, size in fault_rows if d in targets.lefts
     ]
-    scene.items.append(Rects(boxes, stroke=FAULT, width=2.5))
-    scene.cover(_GUTTER + width, _BOTTOM + _BAR + 17)
+    outlines = [Box(x, y - 1, max(w, 3), h + 2) for x, y, w, h in boxes]
+    scene.items.append(Rects(outlines, stroke=FAULT, width=2.5 if few_faults else 1.3))
+    scene.cover(GUTTER + width, _BOTTOM + _BAR + 17)
     return scene

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -38,6 +39,11 @@ def text_width(text: str, size: float) -> float:
     return columns(text) * size * _ADVANCE
 
 
+def every_nth(needed: float, pitch: float) -> int:
+    """The power of two by which to thin labels that are ``needed`` long and ``pitch`` apart."""
+    return 2 ** max(math.ceil(math.log2(needed / pitch) - 1e-9), 0)
+
+
 def shortened(text: str, most: int) -> str:
     return (
         text if len(text) <= most else text[: most // 2] + "…" + text[len(text) - (most - 1) // 2 :]
@@ -61,24 +67,22 @@ class Rects(NamedTuple):
 
 
 class Band(NamedTuple):
-    """A ribbon that curves from ``(x0, y0)`` down to ``(x1, y1)``."""
+    """A ribbon that curves from the top edge of ``start`` down to that of ``end``."""
 
-    x0: float
-    y0: float
-    x1: float
-    y1: float
-    w: float
+    start: Box
+    end: Box
     fill: str | None
     opacity: float = 0.55
     stroke: str | None = None
+    width: float = 1.5
     dashed: bool = False
 
     def outline(self) -> list[tuple[float, float]]:
         """A start, a cubic curve, a line, and a cubic curve back."""
-        x0, y0, x1, y1, w = self[:5]
+        (x0, y0, w0, _), (x1, y1, w1, _) = self.start, self.end
         mid = (y0 + y1) / 2
         down = [(x0, y0), (x0, mid), (x1, mid), (x1, y1)]
-        return down + [(x + w, y) for x, y in reversed(down)]
+        return [*down, (x1 + w1, y1), (x1 + w1, mid), (x0 + w0, mid), (x0 + w0, y0)]
 
 
 class Label(NamedTuple):

@@ -59,12 +59,10 @@ def _item(item: Item) -> str:
     if isinstance(item, Label):
         x, y = _number(item.x), _number(item.y + item.size * 0.35)
         return f'<text x="{x}" y="{y}" {_text_style(*item[3:])}>{escape(item.text)}</text>'
-    path, width = (
-        (_boxes(item.boxes), item.width) if isinstance(item, Rects) else (_band(item), 1.5)
-    )
+    path = _boxes(item.boxes) if isinstance(item, Rects) else _band(item)
     style = f' fill-opacity="{item.opacity:.2f}"' if item.opacity < 1 else ""
     if item.stroke:
-        style += f' stroke="{item.stroke}" stroke-width="{width:g}"'
+        style += f' stroke="{item.stroke}" stroke-width="{item.width:g}"'
         style += ' stroke-dasharray="3 2"' if item.dashed else ""
     return f'<path d="{path}" fill="{item.fill or "none"}"{style}/>' if path else ""
 

@@ -4,122 +4,148 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import ipywidgets as widgets
 
-from shardbook.analysis import choices
+from shardbook.analysis.choices import SpecRules, factorisations
 from shardbook.model.layout import Spec
+from shardbook.model.notation import array_type
 from shardbook.model.record import Record, Value
 from shardbook.views import report
-from shardbook.views.comparison import comparison_table
+from shardbook.views.comparison import changes_table
 from shardbook.views.controls import Choice, SpecPicker, Widget, busy, column, page, repaint, row
 from shardbook.views.document import Document, Paragraph
+from shardbook.views.scene import shortened
 
-Changes = Mapping[tuple[str, str], Spec]
-"""New specs, by role and name."""
+Key = tuple[str, str]
+"""An array's role and name."""
+Changes = Mapping[Key, Spec]
 Planner = Callable[[tuple[int, ...], Changes], tuple[str, Callable[[], Record]]]
 """Gives the magic line for a choice, and a function that compiles it."""
 _MOST_ROWS = 6
-_MOST_DEVICES_WITH_HOVER = 32
+_HINT = Paragraph("Change a spec or the mesh. Your variables stay as they are.", "muted")
+
+
+class _Plan(NamedTuple):
+    record: Record | None
+    figures: Document
+    picture: Document
 
 
 class WhatIf:
-    def __init__(self, original: Record, values: Sequence[Value], planner: Planner) -> None:
-        self._original, self._planner = original, planner
+    def __init__(
+        self, original: Record, values: Sequence[Value], manual: Sequence[str], planner: Planner
+    ) -> None:
+        self._original, self._manual, self._planner = original, manual, planner
         self._values = {(value.role, value.name): value for value in values}
-        self._changes: dict[tuple[str, str], Spec] = {}
+        self._changes: dict[Key, Spec] = {}
         self._latest = original
         self._plan = lru_cache(maxsize=128)(self._compile)
         self._mesh: Choice[tuple[int, ...]] = Choice(
             "Mesh", [("", original.mesh.sizes)], self._update
         )
+        self._pickers: list[tuple[Callable[[], Key], SpecPicker]] = []
+        self._status, self._figures = widgets.HTML(), page()
+        self._view = page([_HINT]).add_class("sb-copy")
+        reset = widgets.Button(description="Reset").add_class("sb-tab")
+        reset.on_click(lambda _: self._reset())
+        controls = column(row(self._mesh.widget, reset, self._status), *self._spec_rows())
+        top = row(controls, self._figures)
+        top.layout.align_items = "flex-start"
+        self._offer()
+        self.widget = column(top, self._view)
+
+    def _spec_rows(self) -> list[Widget]:
         keys = list(self._values)
-        self._rows: list[tuple[Callable[[], tuple[str, str]], SpecPicker]] = []
-        lines = [row(self._mesh.widget)]
         if len(keys) > _MOST_ROWS:
             chooser = Choice("Array", [(" ".join(key), key) for key in keys], self._offer)
-            lines.append(row(chooser.widget, self._picker(lambda: chooser.value)))
-        for key in keys if len(keys) <= _MOST_ROWS else ():
-            name = page([Paragraph(key[0], lead=key[1])])
-            name.layout.min_width = "9em"
-            lines.append(row(name, self._picker(lambda key=key: key)))  # type: ignore[misc]
-        self._status = widgets.HTML()
-        self._view = page(
-            [Paragraph("Change a spec or the mesh. Your variables stay as they are.", "muted")]
-        )
-        self._offer()
-        self.widget = column(*lines, self._status, self._view)
+            return [row(chooser.widget, self._picker(lambda: chooser.value))]
+        captions = [
+            Paragraph(f"{v.role} {array_type(v.dtype, v.shape)}", lead=shortened(v.name, 24))
+            for v in self._values.values()
+        ]
+        longest = max((len(caption.lead + caption.text) for caption in captions), default=0)
+        rows = []
+        for key, caption in zip(keys, captions):
+            name = page([caption])
+            name.layout.width = f"{longest + 3}ch"
+            rows.append(row(name, self._picker(lambda key=key: key)))  # type: ignore[misc]
+        return rows
 
-    def _picker(self, key: Callable[[], tuple[str, str]]) -> Widget:
+    def _picker(self, key: Callable[[], Key]) -> Widget:
         def changed() -> None:
             self._changes[key()] = picker.spec
             self._update()
 
         picker = SpecPicker(changed)
-        self._rows.append((key, picker))
+        self._pickers.append((key, picker))
         return picker.widget
 
-    def _state(self, key: tuple[str, str]) -> tuple[Sequence[int], Spec]:
-        """The lengths that its spec must divide, and the spec."""
-        value = next(
-            (v for v in self._latest.values if (v.role, v.name) == key and v.layout),
-            self._values[key],
-        )
-        spec = self._changes.get(key, value.layout and value.layout.spec or ())
-        # A shard_map's blocks are joined into its output, so any axis will do, and all divide 0.
-        joined = value.role == "output" and self._original.title == "%%shard_map"
-        return [0] * len(value.shape) if joined else value.shape, spec
+    def _value(self, key: Key) -> Value:
+        planned = (v for v in self._latest.values if (v.role, v.name) == key and v.layout)
+        return next(planned, self._values[key])
+
+    def _spec(self, key: Key) -> Spec:
+        layout = self._value(key).layout
+        return self._changes.get(key, layout and layout.spec or ())
+
+    def _rules(self, key: Key, sizes: tuple[int, ...]) -> SpecRules:
+        value, mesh = self._value(key), dict(zip(self._original.mesh.axes, sizes))
+        layout = value.layout
+        if value.role == "input" or not (self._manual and layout and layout.mesh and layout.spec):
+            return SpecRules(value.shape, mesh)
+        # A manual axis joins the body's blocks, so it need not divide them.
+        joined = (layout.mesh.size(a for a in axes if a in self._manual) for axes in layout.spec)
+        block = [length // count for length, count in zip(value.shape, joined)]
+        return SpecRules(block, mesh | dict.fromkeys(self._manual, 1), value.varying or ())
 
     def _offer(self) -> None:
-        mesh = self._original.mesh
+        mesh, current = self._original.mesh, self._mesh.value
         binding = [
-            self._state(key)
+            key
             for key, value in self._values.items()
             if value.role == "input" or value.requested or key in self._changes
         ]
-
-        def suits(sizes: tuple[int, ...]) -> bool:
-            shape = dict(zip(mesh.axes, sizes))
-            return all(
-                choices.fits(axes, [n], shape)
-                for lengths, spec in binding
-                for n, axes in zip(lengths, spec)
-            )
-
-        current = self._mesh.value
         shapes = [
-            s
-            for s in choices.factorisations(len(mesh.devices), len(mesh.axes))
-            if s == current or suits(s)
+            sizes
+            for sizes in factorisations(len(mesh.devices), len(mesh.axes))
+            if sizes == current or all(self._rules(k, sizes).fits(self._spec(k)) for k in binding)
         ]
         self._mesh.offer(
             [(" ".join(f"{a}={n}" for a, n in zip(mesh.axes, s)), s) for s in shapes], current
         )
-        for key, picker in self._rows:
-            lengths, spec = self._state(key())
-            picker.offer(lengths, dict(zip(mesh.axes, current)), spec)
+        for key, picker in self._pickers:
+            picker.offer(self._rules(key(), current), self._spec(key()))
 
-    def _compile(
-        self, sizes: tuple[int, ...], changes: frozenset[tuple[tuple[str, str], Spec]]
-    ) -> tuple[str, Record | str, Document]:
+    def _compile(self, sizes: tuple[int, ...], changes: frozenset[tuple[Key, Spec]]) -> _Plan:
         line, plan = self._planner(sizes, dict(changes))
+        to_copy = Paragraph(line, "code")
         with busy(self._status, "Compiling"):
             try:
                 record = plan()
             except Exception as error:
-                return line, f"{type(error).__name__}: {error}", ()
-        table = comparison_table(["original", "what if"], [self._original, record])
-        return line, record, [table, *report.answer(record)]
-
-    def _document(self) -> Document:
-        line, record, parts = self._plan(self._mesh.value, frozenset(self._changes.items()))
-        if isinstance(record, str):
-            return [Paragraph(line, "code"), Paragraph(record, "error", "This cannot be planned.")]
-        self._latest = record
-        return [Paragraph(line, "code"), *parts]
+                why = Paragraph(
+                    f"{type(error).__name__}: {error}", "error", "This cannot be planned."
+                )
+                return _Plan(None, [], [to_copy, why])
+        figures = [changes_table(self._original, record)]
+        return _Plan(record, figures, [to_copy, *report.answer(record)])
 
     def _update(self) -> None:
-        # On a large mesh, hotspots are most of what the browser has to lay out.
-        few = len(self._original.mesh.devices) <= _MOST_DEVICES_WITH_HOVER
-        repaint(self._view, self._document, hover=few)
+        def picture() -> Document:
+            plan = self._plan(self._mesh.value, frozenset(self._changes.items()))
+            self._latest = plan.record or self._latest
+            repaint(self._figures, lambda: plan.figures)
+            return plan.picture
+
+        repaint(self._view, picture)
+        self._offer()
+
+    def _reset(self) -> None:
+        sizes = self._original.mesh.sizes
+        self._changes, self._latest = {}, self._original
+        self._mesh.offer([("", sizes)], sizes)
+        repaint(self._figures, list)
+        repaint(self._view, lambda: [_HINT])
         self._offer()
