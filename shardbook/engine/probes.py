@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import partial_eval
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 
 from shardbook.engine import compat, jaxprs, layouts, previews, ragged, taps
 from shardbook.engine.compiler import Variant
@@ -74,6 +75,19 @@ def with_safe_exchanges(jaxpr: Any) -> Any:
     return jaxprs.rewrite(jaxpr, safe)
 
 
+def _with_a_result(equation: Any) -> list[Any]:
+    """The compiler dissolves a ``shard_map`` that has no result and uses no operand, and then
+    fails on the callbacks in it. A tap that does nothing keeps this result in the program."""
+    if equation.primitive.name != "shard_map" or equation.outvars or not equation.effects:
+        return [equation]
+    spare = jax.make_jaxpr(lambda x: (x, np.int32(0)))(np.int32(0)).jaxpr
+    result, zero = spare.outvars
+    body = equation.params["jaxpr"].replace(outvars=[zero])
+    params = {**equation.params, "jaxpr": body, "out_specs": (PartitionSpec(),)}
+    mapped = equation.replace(outvars=[result], params=params)
+    return [mapped, taps.tapping(equation, [result], taps.Tap())]
+
+
 def acts_outside(jaxpr: Any) -> bool:
     """Whether running it twice would call the user's code twice, or write twice to a ``Ref``."""
     if any("Ref" in type(variable.aval).__name__ for variable in jaxpr.invars):
@@ -130,9 +144,11 @@ class Probe:
         results = self.must_be_the_run or self._has_shows
         if not self.must_be_the_run:
             jaxpr = without_prints(jaxpr)
-        if not results:
-            jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [False] * len(jaxpr.outvars), instantiate=True)
-        variant = Variant.of(self._program, jaxpr, results=results)
+        if not self.must_be_the_run:
+            jaxpr, _ = partial_eval.dce_jaxpr(
+                jaxpr, [results] * len(jaxpr.outvars), instantiate=True
+            )
+        variant = Variant.of(self._program, jaxprs.rewrite(jaxpr, _with_a_result), results=results)
         compiled = variant.compile(inspect=False)
         try:
             outputs = variant.run(compiled, arguments)

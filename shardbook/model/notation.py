@@ -121,7 +121,8 @@ def axis_roles(layout: Layout) -> list[tuple[str, str]]:
         for rank, axis in enumerate(axes):
             within = f", within {axes[rank - 1]}" if rank else ""
             roles[axis] = f"splits dimension {dim} in {layout.mesh.shape[axis]}{within}"
-    return list(roles.items())
+    idle = {axis: "has one device" for axis, size in layout.mesh.shape.items() if size == 1}
+    return list((roles | idle).items())
 
 
 def variable_of(leaf_name: str) -> str:

@@ -28,6 +28,15 @@ _HIDE_DEAD_WIDGET = (
     "<style>.jp-OutputArea-child:not(:has(.sb-live,.sb-still))"
     ":has(+.jp-OutputArea-child .sb-still){display:none}</style>"
 )
+# Jupyter takes a control's keys for its own shortcuts: arrows leave the cell, and x cuts it. Only
+# an attribute prevents that, and ipywidgets cannot set one. Shift+Enter and Ctrl+S stay Jupyter's.
+_KEEP_CONTROL_KEYS = (
+    "window.shardbookKeys ??= e => {"
+    "const forJupyter = e.ctrlKey || e.metaKey || e.altKey || /^(Escape|Enter)/.test(e.key);"
+    "if (e.target.matches?.('.sb-live :is(select, .widget-slider *)'))"
+    "e.target.toggleAttribute('data-lm-suppress-shortcuts', !forJupyter) };"
+    "window.addEventListener('keydown', window.shardbookKeys, true)"
+)
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 _SECONDS_BEFORE_PROGRESS = 1.5
 _live: deque[tuple[Any, Any]] = deque()
@@ -74,7 +83,9 @@ def publish(still: Document, text: str, live: Callable[[], Any] | None = None) -
     _retire(controls)
     tag = f"sb-{uuid.uuid4().hex[:10]}"
     style = ipywidgets.HTML(
-        f"<style>{_stylesheet()}.{tag}{{display:none}}</style>", layout={"display": "none"}
+        f'<style onload="{escape(_KEEP_CONTROL_KEYS)}">'
+        f"{_stylesheet()}.{tag}{{display:none}}</style>",
+        layout={"display": "none"},
     )
     widget = controls.column(style, live() if live else controls.page(still)).add_class("sb-live")
     _live.append((_this_run(), widget))

@@ -67,18 +67,18 @@ def _arrays(record: Record) -> list[Part]:
 
 
 def _cells(group: Sequence[Collective], seconds: dict[int, float | None] | None) -> list[str]:
-    first = group[0]
-    moved = movement.moved(first)
-    sent = format_bytes(first.bytes_sent) + movement.times(first)
+    largest = max(group, key=lambda collective: collective.total_bytes)
+    moved = movement.moved(largest)
+    sent = format_bytes(largest.bytes_sent) + movement.times(largest)
     if len(group) > 1:
         moved += f" +{len(group) - 1} more"
         sent = _total(group)
     why = [
-        "written" if first.written else "by the compiler",
-        "backward" * first.backward,
-        first.remark,
+        "written" if largest.written else "by the compiler",
+        "backward" * largest.backward,
+        largest.remark,
     ]
-    cells = [movement.operation(first), moved, sent]
+    cells = [movement.operation(largest), moved, sent]
     if seconds is not None:
         known = [
             (seconds[id(c)] or 0) * (c.count or 1) for c in group if seconds[id(c)] is not None

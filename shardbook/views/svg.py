@@ -17,6 +17,8 @@ _HOVER = (
     "fill:#fff;fill-opacity:.25;stroke:currentColor;stroke-width:2.5}</style>"
 )
 _MARGIN = 10
+_SMALLEST_SCALE = 0.75
+"""In a narrow window a picture shrinks this far, and then scrolls."""
 
 
 def escape(text: str) -> str:
@@ -88,10 +90,10 @@ def to_svg(scene: Scene, *, themed: bool = False, hover: bool = True) -> str:
     margin = 2 if themed else _MARGIN
     width, height = scene.width + 2 * margin, scene.height + 2 * margin
     paper = f'<path d="{_boxes([Box(-margin, -margin, width, height)])}" fill="#fff"/>'
-    colours = "" if themed else ' color="#1a1a1a"'
+    style = f' style="min-width:{width * _SMALLEST_SCALE:.0f}px"' if themed else ' color="#1a1a1a"'
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height:.0f}" '
         f'viewBox="{-margin} {-margin} {width:.0f} {height:.0f}" role="img" xml:space="preserve" '
-        f'font-family="{FONT},Menlo,Consolas,monospace"{colours}>'
+        f'font-family="{FONT},Menlo,Consolas,monospace"{style}>'
         f"{_HOVER * hover}{'' if themed else paper}{''.join(_content(scene, hover))}</svg>"
     )

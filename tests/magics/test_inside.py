@@ -198,3 +198,26 @@ def test_jax_errors_are_explained(nb, cell, mentions):
     for words in mentions:
         assert words in str(refusal.value)
     assert refusal.value.__cause__ is not None
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "%%shard_map -> n[x]\nn = lax.axis_index('x')[None]",
+        "%%shard_map a[x] -> n[x]\nn = lax.axis_index('x')[None] * len(a) // 2",
+        "%%shard_map -> n[x] --manual x\nn = lax.axis_index('x')[None]",
+        "%%shard_map -> n[x]\n_o = shardbook.ragged_offsets(jnp.array([1, 0, 0, 0]), 'x')\n"
+        "_got = lax.ragged_all_to_all(lax.axis_index('x')[None], jnp.zeros(4, int), *_o, axis_name='x')\n"
+        "n = lax.psum(_got, 'x')[lax.axis_index('x')][None]",
+    ],
+)
+def test_blocks_that_depend_on_no_input(nb, cell):
+    record = nb.report(cell)._record
+    corners = record.with_role("output")[0].blocks.corners
+    assert nb["n"].tolist() == [0, 1, 2, 3]
+    assert [corners[device].item() for device in range(8)] == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+def test_showing_in_a_cell_with_no_inputs_or_outputs(nb):
+    nb.run("%%shard_map --quiet\nshardbook.show(10 * lax.axis_index('x'));")
+    assert "device 7 (x=3, y=1): 30" in nb.pictures[0]
