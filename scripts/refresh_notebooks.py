@@ -1,6 +1,8 @@
 """Runs the notebooks, and saves their outputs without widget state or timings.
 
 Usage: python scripts/refresh_notebooks.py [NOTEBOOK ...]
+
+It prints each one's time, peak memory and size.
 """
 
 import sys
@@ -11,12 +13,20 @@ import nbclient
 import nbformat
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
+# Linux counts in KiB, and macOS in bytes.
+PEAK_BYTES = (
+    "import resource, sys\n"
+    "resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == 'darwin' else 1024)"
+)
 
 for path in map(Path, sys.argv[1:] or sorted(FOLDER.glob("*.ipynb"))):
     notebook, start = nbformat.read(path, as_version=4), time.monotonic()
+    notebook.cells.append(nbformat.v4.new_code_cell(PEAK_BYTES))
     nbclient.execute(
         notebook, cwd=FOLDER, store_widget_state=False, record_timing=False, coalesce_streams=True
     )
+    peak = int(notebook.cells.pop().outputs[-1].data["text/plain"])
     notebook.metadata.language_info = {"name": "python"}
     nbformat.write(notebook, path)
-    print(f"{path.name}: {time.monotonic() - start:.0f} s, {path.stat().st_size // 1000} kB")
+    seconds, size = time.monotonic() - start, path.stat().st_size
+    print(f"{path.name}: {seconds:.0f} s, {peak / 1e9:.2f} GB, {size // 1000} kB")

@@ -7,19 +7,23 @@ import sys
 import ipywidgets
 import nbformat
 import pytest
-from jupyter_driver import chromium_path, jupyter
+from jupyter_driver import chromium_path, jupyter, settle
 from support import PRELUDE
 
 pytestmark = pytest.mark.browser
 CELLS = [
     "%load_ext shardbook\n"
     + PRELUDE
-    + "a, b, rows = np.ones((8, 4)), np.ones((4, 4)), np.arange(8)",
-    "%%shard_jit a[x, y] b[y, _] -> c[x, _] --mesh 'x=4 y=2'\nc = a @ b",
+    + "import os, time\na, b, rows = np.ones((8, 4)), np.ones((4, 4)), np.arange(8)\n"
+    "def gated(n):\n    while n == 2 and not os.path.exists('gate'):\n        time.sleep(0.05)\n"
+    "    return shardbook.draw({'w': c, 'v': np.ones(6 // (3 - n))})",
+    "%%shard_jit a[x, y] b[y, _] -> c[x, _] total[] --mesh 'x=4 y=2'\nc = a @ b\ntotal = c.sum(0)",
     "%%shard_map rows[x] -> inbox[x] --mesh x=2\n_numbers = shardbook.ragged_offsets(jnp.array([1, 3]), 'x')\n"
-    "inbox = lax.ragged_all_to_all(rows, jnp.zeros(6, int), *_numbers, axis_name='x')",
+    "first = lax.ragged_all_to_all(rows, jnp.zeros(6, int), *_numbers, axis_name='x')\n"
+    "inbox = lax.ragged_all_to_all(first, jnp.zeros(6, int), *_numbers, axis_name='x')",
     "shardbook.explore()",
     "y = jax.jit(lambda v: shardbook.show(v.T, '<b>$x$&'))(c)",
+    "shardbook.explore(gated, n=[1, 2, 3])",
 ]
 PICTURES = range(1, len(CELLS))
 
@@ -44,40 +48,130 @@ def assert_each_shown_once(lab, *, live):
         )
 
 
-def use_the_controls(lab):
-    def wait_for(cell, text):
-        cell.get_by_text(text).first.wait_for()
+def wait_for(cell, text):
+    cell.get_by_text(text).locator("visible=true").first.wait_for()
 
-    matmul, exchange, playground, shown = map(lab.cell, PICTURES)
+
+def control(cell, label, number=0):
+    return cell.get_by_label(label).locator("visible=true").nth(number)
+
+
+def open_tab(cell, title):
+    cell.get_by_role("button", name=title).press("Enter")
+
+
+def step_right(cell):
+    cell.locator(".noUi-handle:visible, .ui-slider-handle:visible").first.press("ArrowRight")
+
+
+def assert_hover_marks(cell, spot, boxes):
+    spot.hover()
+    assert cell.locator(".sb-mark:visible").get_attribute("d").count("M") == boxes
+
+
+def use_a_report(lab, cell):
     for spot in (0, 1):  # A block, then its device.
-        matmul.locator(".sb-hot").nth(spot).hover()
-        assert matmul.locator(".sb-mark:visible").count() == 1
-    matmul.get_by_role("button", name="Arrays").press("Enter")
-    # Jupyter takes bare arrow keys for moving between cells, so the list is opened first.
-    matmul.get_by_label("Device").focus()
-    for key in ("Space", "ArrowDown", "Enter"):
-        lab.page.keyboard.press(key, delay=300)
-    wait_for(matmul, "holds a[0:2, 0:2]")
-    matmul.get_by_role("button", name="What if").click()
-    matmul.get_by_label("dim 0").first.select_option(label="_")
-    wait_for(matmul, "%%shard_jit a[_, y]")
+        assert_hover_marks(cell, cell.locator(".sb-hot").nth(spot), 1)
+    open_tab(cell, "Arrays")
+    control(cell, "Device").press("ArrowDown")
+    wait_for(cell, "holds a[0:2, 0:2]")
+    control(cell, "Array").press("ArrowDown")
+    wait_for(cell, "holds b[0:2, 0:4]")
+    open_tab(cell, "Line by line")
+    wait_for(cell, "▶  2")
+    step_right(cell)
+    wait_for(cell, "▶  3")
+    open_tab(cell, "Data movement")
+    assert_hover_marks(cell, cell.locator(".sb-hot", has_text="device 0 → device 0").first, 2)
+    control(cell, "Collective").press("ArrowDown")
+    wait_for(cell, "A+B+C+D")
+    for title, said in (("Memory", "largest arrays"), ("Plain JAX", "jax.set_mesh")):
+        open_tab(cell, title)
+        wait_for(cell, said)
 
-    exchange.locator(".sb-hot", has_text="input_offsets").last.hover()
-    assert exchange.locator(".sb-mark:visible").get_attribute("d").count("M") == 6
-    exchange.get_by_label("Sender").select_option(label="1")
-    wait_for(exchange, "device 1 rows 1:4")
-    exchange.locator(".widget-play button").first.click()
-    exchange.locator(".widget-readout", has_text="2").wait_for()
 
-    playground.get_by_label("dim 1").select_option(label="_")
-    wait_for(playground, "f32[8@x,8]")
-    for tab, said in (
-        ("Reshard", "What XLA does"),
-        ("Collective", "after the real run"),
-        ("Ragged", "output_offsets"),
-    ):
-        playground.get_by_role("button", name=tab).click()
-        wait_for(playground, said)
+def use_what_if(lab, cell):
+    open_tab(cell, "What if")
+    # To Jupyter, x would mean "cut this cell".
+    control(cell, "dim 1").press("x")
+    wait_for(cell, "%%shard_jit a[_, x]")
+    assert lab.page.locator(".jp-Notebook .jp-Cell").count() == len(CELLS)
+    settle(lab.page)
+    control(cell, "dim 0").evaluate(
+        """select => ['y', '(x, y)', '_', '(y, x)'].forEach(label => {
+            select.selectedIndex = [...select.options].findIndex(o => o.text.replace(/\\s/g, ' ') == label);
+            select.dispatchEvent(new Event('change', {bubbles: true}));
+        })"""
+    )
+    wait_for(cell, "%%shard_jit a[(y, x), _]")
+    settle(lab.page)
+    assert "%%shard_jit a[(y, x), _]" in cell.inner_text()
+    control(cell, "Mesh").press("ArrowDown")
+    wait_for(cell, '--mesh "x=2 y=4"')
+    open_tab(cell, "Reset")
+    wait_for(cell, "Your variables stay as they are")
+
+
+def use_an_exchange(lab, cell):
+    assert_hover_marks(cell, cell.locator(".sb-hot", has_text="input_offsets").last, 6)
+    control(cell, "Exchange").press("ArrowDown")
+    wait_for(cell, "inbox, line 4: 8 rows")
+    control(cell, "Sender").select_option(label="1")
+    wait_for(cell, "device 1 rows 1:4")
+    cell.locator(".widget-play button").first.press("Enter")
+    cell.locator(".widget-readout", has_text="2").wait_for()
+    settle(lab.page)
+    control(cell, "Receiver").select_option(label="0")
+    wait_for(cell, "device 1 rows 0:1")
+
+
+def use_the_playground(lab, cell):
+    def enter(label, text):
+        control(cell, label).fill(text)
+        control(cell, label).press("Enter")
+
+    control(cell, "dim 1").select_option(label="_")
+    wait_for(cell, "f32[8@x,8]")
+    enter("Mesh", "x=")
+    wait_for(cell, "Give a mesh")
+    enter("Mesh", "x=2 y=2")
+    enter("Shape", "4, 6")
+    wait_for(cell, "f32[4@x,6]")
+    open_tab(cell, "Reshard")
+    wait_for(cell, "What XLA does")
+    control(cell, "dim 1", 1).select_option(label="_")
+    wait_for(cell, "all-gather over x")
+    open_tab(cell, "Collective")
+    control(cell, "Collective").select_option(label="psum")
+    control(cell, "Axis").select_option(label="y")
+    wait_for(cell, "all-reduce over y")
+    open_tab(cell, "Ragged")
+    enter("0→1", "5")
+    wait_for(cell, "[[1, 5, 0, 1], [2")
+    control(cell, "Devices").press("ArrowUp")
+    wait_for(cell, "[[1, 5, 0], [2")
+
+
+def use_sliders(lab, cell):
+    cell.locator("summary", has_text="['w']").press("Enter")
+    wait_for(cell, "block [2,4]")
+    gate = lab.folder / "gate"
+    gate.unlink(missing_ok=True)
+    step_right(cell)
+    wait_for(cell, "Running…")
+    gate.touch()
+    wait_for(cell, "f64[6]")
+    step_right(cell)
+    wait_for(cell, "ZeroDivisionError")
+
+
+def use_the_controls(lab):
+    matmul, exchange, playground, shown, sliders = map(lab.cell, PICTURES)
+    use_a_report(lab, matmul)
+    use_what_if(lab, matmul)
+    use_an_exchange(lab, exchange)
+    use_the_playground(lab, playground)
+    use_sliders(lab, sliders)
     assert "<b>$x$&" in shown.locator(".sb-live svg").text_content()
 
 
@@ -95,7 +189,8 @@ def test_jupyterlab(lab):
     lab.theme("Dark")
     assert "0, 0, 0" in light and "255, 255, 255" in ink()
     lab.page.set_viewport_size({"width": 600, "height": 1400})
-    assert lab.cell(1).locator(".sb-live").evaluate("box => box.scrollWidth <= box.clientWidth + 1")
+    for box in lab.page.locator(".sb-live").all():
+        assert box.evaluate("box => box.scrollWidth <= box.clientWidth + 1")
     lab.page.set_viewport_size({"width": 1280, "height": 1400})
 
     lab.command("docmanager:save")

@@ -31,24 +31,31 @@ def test_saved_small_with_outputs_and_listed(path):
     assert len(text.encode()) < 10**6 and "widgets" not in notebook.metadata
     assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
     assert "sb-still" in text and path.name in (ROOT / "notebooks" / "00_index.ipynb").read_text()
-    (check,) = (cell for cell in notebook.cells if "check" in tags(cell))
-    assert check.outputs[-1].text.startswith("Not yet")
+    checks = [cell for cell in notebook.cells if "check" in tags(cell)]
+    assert len(checks) > 1 and all(c.outputs[-1].text.startswith("Not yet") for c in checks)
+    for link in re.findall(r"\]\((\w+\.ipynb)\)", text):
+        assert path.with_name(link).exists()
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_the_solution_passes_the_check(path):
+def test_the_solutions_pass_their_checks(path):
     """Runs only the cells that define things; nbval runs them all."""
     everything = cells(path)
-    solution = re.search(r"```python\n(.*)\n```", everything[-1].source, re.DOTALL)[1]
-    setup = [cell.source for cell in everything if {"model", "setup"} & set(tags(cell))]
-    check = next(cell.source for cell in everything if "check" in tags(cell))
+    folded = (c.source for c in everything if c.source.startswith("<details><summary>Solution"))
+    solutions = (re.search(r"```python\n(.*)\n```", text, re.DOTALL)[1] for text in folded)
+    sources = [
+        next(solutions) if "exercise" in tags(cell) else cell.source
+        for cell in everything
+        if {"model", "setup", "exercise", "check"} & set(tags(cell))
+    ]
     said = run_python(f"""
         from support import Notebook
         nb = Notebook()
-        nb.run(*{[*setup, solution, check]!r})
-        print(nb.captured.stdout)
+        for source in {sources!r}:
+            nb.run(source)
+            print(nb.captured.stdout)
     """)
-    assert "Right!" in said
+    assert said.count("Right!") == sum("check" in tags(cell) for cell in everything)
 
 
 def test_nbval_notices_a_changed_sharding(tmp_path):

@@ -13,7 +13,7 @@ from shardbook.views import output
 
 def text_of(widget):
     return html.unescape(
-        re.sub(r"<style>.*?</style>|<[^>]+>", " ", html_of(widget), flags=re.DOTALL)
+        re.sub(r"<style.*?</style>|<[^>]+>", " ", html_of(widget), flags=re.DOTALL)
     )
 
 
