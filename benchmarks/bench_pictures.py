@@ -15,7 +15,10 @@ from shardbook.views import svg
 from shardbook.views.document import to_html
 from shardbook.views.exchange import ExchangeView
 
-SETUP = "%load_ext shardbook\nimport numpy as np, shardbook\na = np.ones((512, 512))"
+SETUP = """%load_ext shardbook
+import numpy as np, shardbook
+shardbook.setup({devices})
+a = b = np.ones((512, 512))"""
 REPAINT = """async ([select, index]) => {
     const root = select.closest('.sb-live'), start = performance.now();
     const changed = new Promise(done => new MutationObserver((records, observer) => {
@@ -71,26 +74,35 @@ def exchange():
 
 
 def repainting():
-    from jupyter_driver import jupyter
+    from jupyter_driver import jupyter, settle
 
-    with jupyter(tempfile.mkdtemp()) as lab:
+    with jupyter(tempfile.mkdtemp(), height=1200) as lab:
         for x, y, bar in ((8, 8, 100), (32, 16, 200)):
-            cells = {
-                "playground": f"shardbook.explore(shape=(512, 512), mesh=dict(x={x}, y={y}))",
-                "what-if": f"%%shard_jit a[x, y] --mesh 'x={x} y={y}'\nc = a + 1",
-            }
-            for what, source in cells.items():
-                lab.write("repaint.ipynb", [SETUP, source])
+            playground = f"shardbook.explore(shape=(512, 512), mesh=dict(x={x}, y={y}))"
+            matmul = (
+                f"%%shard_jit a[x, y] b[y, _] -> c[x, _] --plan --mesh 'x={x} y={y}'\nc = a @ b"
+            )
+            for tab, source in (
+                ("Layout", playground),
+                ("Reshard", playground),
+                ("What if", matmul),
+            ):
+                lab.write("repaint.ipynb", [SETUP.format(devices=x * y), source])
                 lab.open("repaint.ipynb")
                 lab.run_all()
-                if what == "what-if":
-                    lab.cell(1).get_by_role("button", name="What if").click()
+                if tab != "Layout":
+                    lab.cell(1).get_by_role("button", name=tab).click()
+                settle(lab.page)
                 select = lab.cell(1).get_by_label("dim 1").first.element_handle()
-                select.evaluate("select => select.scrollIntoView()")
-                # The first two changes compile; the rest return to choices already visited.
-                times = [lab.page.evaluate(REPAINT, [select, turn % 2]) for turn in range(18)][2:]
-                median = statistics.median(times)
-                print(f"repaint, {what}, {x * y} devices: {median:.0f} ms (bar {bar})")
+                times = []
+                for turn in range(18):
+                    # Between "_" and "y". The first two changes compile.
+                    times.append(lab.page.evaluate(REPAINT, [select, turn % 2 * 2]))
+                    settle(lab.page)
+                print(
+                    f"repaint, {tab}, {x * y} devices: {statistics.median(times[2:]):.0f} ms "
+                    f"(bar {bar}); a new choice: {statistics.mean(times[:2]):.0f} ms"
+                )
                 lab.stop_kernels()
 
 

@@ -125,6 +125,18 @@ def axis_roles(layout: Layout) -> list[tuple[str, str]]:
     return list((roles | idle).items())
 
 
+def short_name(leaf_name: str, most: int) -> str:
+    """A long path as ``params…attention.key.kernel``: its variable and the most of its end."""
+    if len(leaf_name) <= most:
+        return leaf_name
+    name = re.sub(r"\['(\w+)'\]", r".\1", leaf_name).removeprefix(".")
+    if len(name) <= most:
+        return name
+    head = name.split(".")[0][: most // 2]
+    tail = name[len(head) + 1 - most :]
+    return f"{head}…{tail.partition('.')[2] or tail}"
+
+
 def variable_of(leaf_name: str) -> str:
     """``params`` for ``params['w']``."""
     return re.split(r"[.\[]", leaf_name, maxsplit=1)[0]

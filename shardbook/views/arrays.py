@@ -68,9 +68,11 @@ def leaf_table(
             alike[value.role, value.variable, value.layout].append(value)
         groups = sorted(alike.values(), key=lambda group: -_bytes(group))
     rows, opens, budget = [], [], _MOST_TILES_FOLDED
-    for group in groups[:most]:
+    for group in sorted(groups[:most], key=lambda group: group[0].role != "input"):
         value, layout = group[0], group[0].layout
-        name = shortened(value.name, 48) + f" and {len(group) - 1} more" * (len(group) > 1)
+        name = notation.short_name(value.name, 36) + f" and {len(group) - 1} more" * (
+            len(group) > 1
+        )
         cells = (
             [
                 notation.placement(layout),

@@ -13,6 +13,7 @@ from shardbook.views.svg import escape, to_svg
 
 _PAGE_WIDTH = 1040
 _WRAP = 140
+_WIDEST_TABLE = 110
 _LONGEST_UNBROKEN_CELL = 20
 _TONE_COLOURS = {"error": shapes.FAULT, "warning": "#E69F00", "note": shapes.ACCENT}
 
@@ -42,6 +43,18 @@ class Table:
     rows: Sequence[Sequence[str]]
     opens: Sequence[Drawing | None] = ()
     """What each row unfolds into, where it can be clicked."""
+    captions: Sequence[str] = ()
+    """For each row, its first two cells in full. A wide table shows these above their rows."""
+    bars: tuple[int, Sequence[float]] = (0, ())
+    """A column, and for each row the share of it to shade."""
+
+    @cached_property
+    def stacked(self) -> Table | None:
+        """Without the columns that the captions replace, if it is too wide with them."""
+        if not self.captions or max(map(len, self.lines())) <= _WIDEST_TABLE:
+            return None
+        column, shares = self.bars
+        return Table(self.header[2:], [row[2:] for row in self.rows], bars=(column - 2, shares))
 
     def lines(self) -> list[str]:
         rows = [self.header, *self.rows] if self.header else self.rows
@@ -84,9 +97,18 @@ def to_text(document: Document) -> str:
     return "\n".join(piece for part in document for piece in pieces(part)).strip("\n")
 
 
-def _cell_html(text: str) -> str:
-    wraps = ' class="sb-wraps"' * (len(text) > _LONGEST_UNBROKEN_CELL)
-    return f"<td{wraps}>{escape(text)}</td>"
+def _rows_html(table: Table, *, wraps: bool) -> Iterator[str]:
+    column, shares = table.bars
+
+    def cell(row: int, at: int, text: str) -> str:
+        if at == column and shares:
+            return f'<td class="sb-bar" style="--share:{shares[row]:.0%}">{escape(text)}</td>'
+        long = wraps and len(text) > _LONGEST_UNBROKEN_CELL
+        return f"""<td{' class="sb-wraps"' * long}>{escape(text)}</td>"""
+
+    for row, cells in enumerate(table.rows):
+        html = "".join(cell(row, at, text) for at, text in enumerate(cells))
+        yield f"<tr>{html}</tr>" * any(cells)
 
 
 def _table_html(table: Table) -> str:
@@ -99,9 +121,16 @@ def _table_html(table: Table) -> str:
             for line, drawing in zip(lines, table.opens)
         )
         return f'<div class="sb-tree"><div class="sb-muted">{header}</div>{"".join(rows)}</div>'
-    head = "".join(f"<th>{escape(cell)}</th>" for cell in table.header)
-    body = "".join(f"<tr>{''.join(map(_cell_html, row))}</tr>" for row in table.rows)
-    return f'<div class="sb-scroll"><table><tr>{head}</tr>{body}</table></div>'
+    shown = table.stacked or table
+    head = "".join(f"<th>{escape(cell)}</th>" for cell in shown.header)
+    body = list(_rows_html(shown, wraps=not table.captions))
+    for at, caption in enumerate(table.captions if table.stacked else ()):
+        above = (
+            f'<tr><td class="sb-caption" colspan="{len(shown.header)}">{escape(caption)}</td></tr>'
+        )
+        body[at] = above * bool(caption) + body[at]
+    kind = ' class="sb-stacked"' * bool(table.stacked)
+    return f'<div class="sb-scroll"><table{kind}><tr>{head}</tr>{"".join(body)}</table></div>'
 
 
 def _html(part: Part) -> str:
@@ -128,11 +157,18 @@ def _lines_scene(lines: Sequence[str], *, bold_first: bool = False, opacity: flo
     return scene
 
 
+def _drawn_lines(table: Table) -> list[str]:
+    if not table.stacked:
+        return table.lines()
+    header, *rows = (f"    {line}".rstrip() for line in table.stacked.lines())
+    return [header, *(line for pair in zip(table.captions, rows) for line in pair if line)]
+
+
 def _scene(part: Part) -> Scene:
     if isinstance(part, Drawing):
         return part.scene
     if isinstance(part, Table):
-        return _lines_scene(part.lines(), bold_first=bool(part.header))
+        return _lines_scene(_drawn_lines(part), bold_first=bool(part.header))
     scene = Scene()
     if isinstance(part, Row):
         x = y = 0.0

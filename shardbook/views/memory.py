@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from shardbook.model.notation import placement
+from shardbook.model.notation import placement, short_name
 from shardbook.model.record import Memory, Record
 from shardbook.model.units import format_bytes
 from shardbook.views.document import Drawing, Paragraph, Part, Table
-from shardbook.views.scene import INK, MUTED, Box, Label, Rects, Scene, colour, shortened
+from shardbook.views.scene import INK, MUTED, Box, Label, Rects, Scene, colour
 
 _LARGEST_LEAVES = 8
 _BAR_WIDTH, _BAR_HEIGHT = 420, 22
@@ -57,7 +57,7 @@ def memory_page(record: Record) -> list[Part]:
     sized = [(v.layout.bytes_per_device, v, v.layout) for v in record.values if v.layout]
     largest = sorted(sized, key=lambda item: -item[0])[:_LARGEST_LEAVES]
     rows = [
-        [shortened(v.name, 60), v.role, placement(layout), format_bytes(size)]
+        [short_name(v.name, 60), v.role, placement(layout), format_bytes(size)]
         for size, v, layout in largest
     ]
     return [

@@ -8,13 +8,12 @@ import numpy as np
 
 from shardbook.analysis.moves import Reshard, collective_flow
 from shardbook.model.flow import Buffer, Flow
-from shardbook.model.notation import array_type
+from shardbook.model.notation import array_type, short_name
 from shardbook.model.record import Collective
 from shardbook.model.units import format_axes, format_bytes, format_ids, plural
 from shardbook.views.document import Drawing, Paragraph, Part, Row, Table
 from shardbook.views.grid import Grid
 from shardbook.views.ribbons import flow_scene
-from shardbook.views.scene import shortened
 from shardbook.views.traffic import Traffic
 
 _MOST_DEVICES_AS_RIBBONS = 16
@@ -46,7 +45,7 @@ def times(collective: Collective) -> str:
 def moved(collective: Collective) -> str:
     """The array, and the result on one device."""
     result = array_type(collective.dtype, collective.shape)
-    return f"{shortened(collective.name, 32)} → {result}" if collective.name else result
+    return f"{short_name(collective.name, 32)} → {result}" if collective.name else result
 
 
 def describe(collective: Collective) -> str:

@@ -23,6 +23,7 @@ from shardbook.views.controls import (
 )
 from shardbook.views.document import Document, Paragraph, Part
 from shardbook.views.exchange import ExchangeView
+from shardbook.views.scene import shortened
 
 Readers = Mapping[tuple[str, str], Callable[[int], "np.ndarray | str"]]
 """By role and name: what gives a device's preview, or the reason that there is none."""
@@ -80,6 +81,12 @@ def arrays_widget(values: Sequence[Value], readers: Readers, document: Document)
     return column(page(document), *[inspector(placed, readers, with_grid=False) for _ in placed])
 
 
+def _origin(exchange: Exchange) -> str:
+    """A helper's own line tells apart the exchanges that one line of the cell causes."""
+    via = exchange.source.via
+    return exchange.label + f", through {shortened(via, 56)}" * bool(via)
+
+
 def exchange_widget(exchanges: Sequence[Exchange], start: int = 0) -> Widget:
     def current() -> ExchangeView:
         return ExchangeView(which.value, sender.value, receiver.value, step.value)
@@ -95,7 +102,10 @@ def exchange_widget(exchanges: Sequence[Exchange], start: int = 0) -> Widget:
         repaint(view, lambda: current().document())
 
     which = Choice(
-        "Exchange", [(f"{n + 1}. {e.label}", e) for n, e in enumerate(exchanges)], filtered, start
+        "Exchange",
+        [(f"{n + 1}. {_origin(e)}", e) for n, e in enumerate(exchanges)],
+        filtered,
+        start,
     )
     show(which.widget, len(exchanges) > 1)
     sender: Choice[int | None] = Choice("Sender", devices(), filtered)

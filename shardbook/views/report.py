@@ -132,13 +132,17 @@ def communication(record: Record, most: int | None = _MOST_COMMUNICATION_ROWS) -
         *["estimated"] * bool(estimate),
         "",
     ]
-    rows = []
+    rows, captions, sent = [], [], []
     for (file, line), on_line in sorted(by_line.items()):
         text = record.lines[line - 1] if record.lines and line else on_line[0][0].source.text
         place = [f"{file}:{line}" if file else str(line or "?"), shortened(text.rstrip(), 48)]
         for cells in [_cells(group, seconds) for group in on_line] or [[""] * (len(header) - 2)]:
             rows.append(place + cells)
+            captions.append(place[0] and f"{place[0]}  {shortened(text.strip(), 100)}")
             place = ["", ""]
+        sent += [sum(c.total_bytes for c in group) for group in on_line] or [0]
+    shares = [amount / (max(sent) or 1) for amount in sent] if len(kept) > 1 else []
+    table = Table(header, rows, captions=captions, bars=(header.index("sent per device"), shares))
     by_axes = defaultdict(list)
     for collective in record.collectives:
         by_axes[collective.axes].append(collective)
@@ -148,7 +152,7 @@ def communication(record: Record, most: int | None = _MOST_COMMUNICATION_ROWS) -
     )
     rest = sum(map(len, groups[most:])) if most else 0
     note = f" (with {plural(rest, 'smaller collective')} not listed)" * bool(rest)
-    return [Table(header, rows), Paragraph(totals + note, lead="Sent per device, by mesh axis:")]
+    return [table, Paragraph(totals + note, lead="Sent per device, by mesh axis:")]
 
 
 def estimate_line(record: Record) -> list[Part]:

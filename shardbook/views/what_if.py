@@ -25,6 +25,9 @@ Planner = Callable[[tuple[int, ...], Changes], tuple[str, Callable[[], Record]]]
 """Gives the magic line for a choice, and a function that compiles it."""
 _MOST_ROWS = 6
 _HINT = Paragraph("Change a spec or the mesh. Your variables stay as they are.", "muted")
+_WAY_OUT = Paragraph(
+    "The specs must also suit the body. Change the others to match, or reset.", "muted"
+)
 
 
 class _Plan(NamedTuple):
@@ -128,7 +131,7 @@ class WhatIf:
                 why = Paragraph(
                     f"{type(error).__name__}: {error}", "error", "This cannot be planned."
                 )
-                return _Plan(None, [], [to_copy, why])
+                return _Plan(None, [], [to_copy, why, _WAY_OUT])
         figures = [changes_table(self._original, record)]
         return _Plan(record, figures, [to_copy, *report.answer(record)])
 

@@ -10,6 +10,8 @@ from support import arange, put
 from shardbook import draw
 from shardbook.analysis.moves import Reshard, collective_flow
 from shardbook.engine import demos, layouts
+from shardbook.model.layout import Layout
+from shardbook.views.playground import imagined_mesh
 
 SPECS = [(), ("x",), (None, "x"), ("x", "y"), ("y", "x"), (("x", "y"),), (("y", "x"),), (None, "y")]
 
@@ -39,6 +41,14 @@ def test_a_reshard_moves_exactly_what_each_device_lacks(mesh):
         assert reshard.traffic.sum(axis=0).tolist() == lacking
         for ribbon in reshard.flow().ribbons:
             assert ribbon.size == len(held[old][ribbon.src] & held[new][ribbon.dst])
+
+
+def test_copies_share_the_sending():
+    mesh = imagined_mesh({"x": 8, "y": 8})
+    whole = Layout((8, 8), "int8", 1)
+    reshard = Reshard(whole.with_spec([("x",), ()], mesh), whole.with_spec([("y",), ("x",)], mesh))
+    # Each row has 8 copies, and 7 devices want one byte of it.
+    assert reshard.traffic.sum(axis=1).max() == 1
 
 
 def test_draw_sets_the_least_beside_xla(mesh):

@@ -11,13 +11,17 @@ import shardbook
 from shardbook.analysis.moves import Reshard
 from shardbook.model.exchange import Exchange
 from shardbook.model.layout import Layout
+from shardbook.model.notation import short_name
+from shardbook.model.record import KINDS, Collective, Memory
 from shardbook.model.source import Source
-from shardbook.views.document import to_scene
+from shardbook.views.document import to_html, to_scene, to_text
 from shardbook.views.exchange import ExchangeView
 from shardbook.views.grid import Grid
-from shardbook.views.movement import reshard_document
+from shardbook.views.memory import memory_bar
+from shardbook.views.mesh_panel import mesh_document
+from shardbook.views.movement import collective_document, reshard_document
 from shardbook.views.playground import imagined_mesh
-from shardbook.views.scene import Label
+from shardbook.views.scene import Label, Rects
 
 
 def assert_legible(scene):
@@ -63,7 +67,9 @@ def test_labels_never_overlap(seed):
     shape = tuple(
         math.prod(sizes[a] for a in axes) * int(rng.choice([0, 1, 3, 4096])) for axes in dims
     )
-    assert_legible(Grid("weights", layout(sizes, shape, *dims)).scene())
+    for compact in (False, True):
+        assert_legible(Grid("weights", layout(sizes, shape, *dims), compact=compact).scene())
+    assert_legible(to_scene(mesh_document(imagined_mesh(sizes))))
 
 
 def test_tiles_name_their_devices_and_order_matters():
@@ -119,16 +125,99 @@ def test_exchange_figures_and_hover():
         exchange.bytes_if_padded == 16 * sizes.max() * 4
         and exchange.imbalance == sizes.sum(0).max() * 4 / sizes.sum()
     )
-    scene = ExchangeView(exchange).document()[1].drawings[0].scene
+    scene = ExchangeView(exchange).document()[1].scene
     assert len(scene.hotspots) == np.count_nonzero(sizes)
     labels = [item for item in scene.items if isinstance(item, Label)]
     for spot, t in zip(scene.hotspots, sorted(exchange.transfers, key=lambda t: -t.size)):
         marked = [
-            next(x.text for x in labels if abs(x.x - b.x - b.w / 2) + abs(x.y - b.y - 6) < 0.1)
+            next(
+                x.text for x in labels if abs(x.x - b.x - b.w / 2) + abs(x.y - b.y - b.h / 2) < 0.1
+            )
             for b in spot.marks[2:]
         ]
         assert marked == list(map(str, (t.src_offset, t.size, t.dst_offset, t.size)))
-        assert spot.area.w + 0.5 == pytest.approx(34 * t.size, rel=0.35)
+        assert spot.area.start.w + 0.5 == pytest.approx(34 * t.size, rel=0.35)
+
+
+def words(scene):
+    return [item.text for _, _, item in scene.flattened() if isinstance(item, Label)]
+
+
+def test_a_filtered_exchange_pages_through_every_transfer():
+    exchange, sizes = packed(64, 4)
+    peers, seen = np.flatnonzero(sizes[1]).tolist(), []
+    for step in range(16, len(peers) + 16, 16):
+        scene = ExchangeView(exchange, sender=1, step=min(step, len(peers))).document()[1].scene
+        seen += sorted(int(spot.tip.split("device ")[2].split(":")[0]) for spot in scene.hotspots)
+    assert seen == peers
+
+
+def test_a_filter_shows_its_own_group():
+    (first, _), (second, sizes) = packed(8, 4), packed(8, 4, seed=1)
+    groups = tuple(range(0, 16, 2)), tuple(range(1, 16, 2))
+    arguments = np.concatenate([first.arguments, second.arguments])
+    exchange = Exchange(Source(2), ("x",), groups, arguments, 24, 24, 4)
+    text = to_text(ExchangeView(exchange, sender=3).document())
+    assert " ".join(map(str, ["from 3", *sizes[1]])) in " ".join(text.split())
+    assert "from 2" not in text
+    assert_legible(to_scene(ExchangeView(exchange, sender=3, receiver=2).document()))
+
+
+@pytest.mark.parametrize("size", [2, 8, 9, 16, 512])
+@pytest.mark.parametrize("kind", KINDS[:-1])
+def test_collectives_stay_legible_and_name_the_last_device(kind, size):
+    group = tuple(range(0, 2 * size, 2))
+    pairs = tuple(zip(group, group[1:])) * (kind == "collective-permute")
+    scene = to_scene(
+        collective_document(Collective(kind, ("x",), (group,), (size,), "int8", 1, 1, pairs=pairs))
+    )
+    assert_legible(scene)
+    assert pairs or f"device {group[-1]}" in words(scene)
+    if kind == "all-to-all":
+        assert words(scene).count(f"A{size - 1}") == 2
+
+
+def test_a_report_on_a_large_mesh_fits_one_screen():
+    big = layout({"x": 32, "y": 16}, (64, 64), "x", "y")
+    grid = Grid("v", big, compact=True)
+    assert grid.scene().height < 260 and {"0", "511"} <= set(words(grid.scene()))
+    assert "… stands for 26 more rows of tiles" in words(grid.scene())
+    assert grid.drawing().describe() == Grid("v", big).text()
+
+
+def test_a_picked_device_is_outlined_with_its_block():
+    scene = Grid("v", layout({"x": 2, "y": 2}, (4,), "y"), picked=3).scene()
+    (outline,) = (item for item in scene.items if isinstance(item, Rects) and item.width > 2)
+    areas = {spot.tip: spot.area for spot in scene.hotspots}
+    assert outline.boxes == [areas["[2:4] on 1,3"], areas["device 3 (x=1, y=1) holds [2:4]"]]
+
+
+def test_the_memory_bar_is_to_scale():
+    scene = memory_bar(Memory(arguments=40, outputs=50, temporaries=50, aliased=40, capacity=200))
+    *parts, chip = (item.boxes[0].w for item in scene.items if isinstance(item, Rects))
+    assert [part / chip for part in parts] == pytest.approx([0.2, 0.05, 0.25])
+    assert_legible(scene)
+
+
+def test_a_wide_table_of_lines_keeps_its_code_and_names_its_largest_array(nb):
+    line = "c = lax.psum(a, 'x')  # A comment that is long enough to be cut short: $<b>"
+    report = nb.report(f"%%shard_map a[x]\n{line}")
+    assert f"2  {line}" in words(to_scene(report._document))
+    assert "&#36;&lt;b&gt;" in to_html(report._document)
+    report = nb.report("%%shard_map a[x]\nc, d = lax.psum(a.sum(), 'x'), lax.psum(a, 'x')")
+    assert "f32[2,4] +1 more" in report.text()
+
+
+@pytest.mark.parametrize(
+    ("most", "short"),
+    [
+        (50, "state['params']['Block_0']['key']['kernel']"),
+        (36, "state.params.Block_0.key.kernel"),
+        (20, "state…key.kernel"),
+    ],
+)
+def test_long_paths_keep_their_ends(most, short):
+    assert short_name("state['params']['Block_0']['key']['kernel']", most) == short
 
 
 @pytest.mark.parametrize("sizes", [{"x": 2, "y": 1}, {"x": 4, "y": 4}, {"x": 32, "y": 16}])

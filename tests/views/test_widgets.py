@@ -17,6 +17,10 @@ def text_of(widget):
     )
 
 
+def labels(dropdown):
+    return [label for label, _ in dropdown.options]
+
+
 def open_tab(widget, title):
     controls(widget, title)[0].value = True
 
@@ -86,11 +90,11 @@ def test_what_if(nb, explicit):
     nb.run("n = a = 'rebound'")
     open_tab(widget, "What if")
     rows, columns = controls(widget, "dim 0")[0], controls(widget, "dim 1")[0]
-    assert [label for label, _ in columns.options] == ["_", "x", "y"]
+    assert labels(columns) == ["_", "x", "y"]  # 4 columns do not divide over 8 devices.
+    choose(columns, "x")
     choose(rows, "x")
-    assert [label for label, _ in columns.options] == ["_", "y"] and "all-reduce over x" in text_of(
-        widget
-    )
+    assert columns.label == "_" and "all-reduce over x" in text_of(widget)
+    assert re.search(r"sent over x +0 B +12 B +▲", text_of(widget))  # 2 × 3/4 of two floats.
     choose(controls(widget, "Mesh")[0], "x=8 y=1")
     choose(rows, "_")
     with counting_compilations() as count:
@@ -100,6 +104,32 @@ def test_what_if(nb, explicit):
     assert line == f'%%shard_jit a[x, _] --mesh "x=8 y=1{explicit}"'
     nb["a"], nb["n"] = a, 2
     assert nb.report(line + body).collectives[0].groups == [list(range(8))]
+
+
+def test_what_if_offers_an_output_only_the_specs_that_jax_accepts(nb):
+    nb.run("%%shard_map a[x, y] -> c[x, y]\nc = a * 2")
+    widget = nb.widget
+    open_tab(widget, "What if")
+    rows, columns = controls(widget, "dim 0")[1], controls(widget, "dim 1")[1]
+    assert labels(rows) == ["x", "y", "(x, y)", "(y, x)"]
+    for label, line, shape in [
+        ("y", "c[y, x]", "f32[4,8]"),
+        ("(y, x)", "c[(y, x), _]", "f32[16,2]"),
+    ]:
+        choose(rows, label)
+        assert line in text_of(widget) and shape in text_of(widget)
+    controls(widget, "Reset")[0].click()
+    assert (rows.label, columns.label) == ("x", "y") and "what if" not in text_of(widget)
+
+
+def test_what_if_passes_through_specs_that_do_not_suit_the_body(nb):
+    nb.run("%%shard_map a[x, y] b[y] -> c[x]\nc = lax.psum(a @ b, 'y')")
+    widget = nb.widget
+    open_tab(widget, "What if")
+    choose(controls(widget, "dim 1")[0], "_")
+    assert "cannot be planned" in text_of(widget) and "contracting" in text_of(widget)
+    choose(controls(widget, "dim 0")[1], "_")
+    assert "cannot be planned" not in text_of(widget)
 
 
 def test_what_if_on_pytrees_and_errors(nb):
@@ -127,12 +157,32 @@ def test_the_playground(nb):
         assert said in text_of(widget) and "Error" not in text_of(widget)
     controls(widget, "0→2")[0].value = 5
     assert "[[1, 2, 5, 1]" in text_of(widget)
+    choose(controls(widget, "Devices")[0], "2")
+    assert "[[1, 2], [2, 0]]" in text_of(widget)
+    choose(controls(widget, "Devices")[0], "5")
+    assert "[[1, 2, 5, 1, 1]" in text_of(widget) and "Error" not in text_of(widget)
     open_tab(widget, "Layout")
     controls(widget, "Shape")[0].value = "64, 64, 3"
     controls(widget, "Mesh")[0].value = "x=32 y=16"
     assert "f32[64@x,64@y,3]" in text_of(widget)
     controls(widget, "Mesh")[0].value = "x=0"
     assert "Give a mesh" in text_of(widget)
+
+
+@pytest.mark.parametrize("tab", ["Layout", "Reshard", "Collective", "Ragged"])
+def test_the_playgrounds_plain_jax_runs(nb, tab):
+    nb.run("display(shardbook.explore(shape=(8, 4), spec=P('x')))")
+    open_tab(nb.widget, tab)
+    code = html.unescape(re.findall(r'sb-code">(.*?)</div>', html_of(nb.widget), re.DOTALL)[-1])
+    scope = {}
+    exec(code, scope)
+    if tab in ("Layout", "Reshard"):
+        assert scope["x"].sharding.shard_shape((8, 4)) == ((2, 4) if tab == "Layout" else (8, 1))
+    else:
+        first = [0, 2, 4, 6] if tab == "Collective" else [1, 5, 6, 13]
+        assert scope["result"][:4].tolist() == first
+        line = int(re.search(r"line (\d+) of the code below", text_of(nb.widget))[1])
+        assert "jax.lax." in code.split("\n")[line - 1]
 
 
 def test_sliders_rerun_a_function(nb):
