@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from shardbook.views.document import Document, to_scene, to_text
-from shardbook.views.svg import escape, to_svg
+from shardbook.views.svg import HOVER_STYLE, escape, to_svg
 
 MOST_LIVE = 48
 """Older widgets are closed, and their stills appear in their place."""
@@ -53,7 +53,7 @@ def is_notebook() -> bool:
 
 @cache
 def _stylesheet() -> str:
-    return Path(__file__).with_name("style.css").read_text(encoding="utf-8")
+    return Path(__file__).with_name("style.css").read_text(encoding="utf-8") + HOVER_STYLE
 
 
 def _this_run() -> tuple[str | None, str | None]:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import html
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from typing import Any
 
 from shardbook.views.scene import FONT, Band, Box, Hotspot, Item, Label, Rects, Scene
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _SPECIAL = re.compile(f"[&<>\"'$]|{_NOT_XML.pattern}")
-_HOVER = (
-    "<style>.sb-hot{fill:none;pointer-events:all}.sb-mark{display:none;pointer-events:none}"
+HOVER_STYLE = (
+    ".sb-hot{fill:none;pointer-events:all}.sb-mark{display:none;pointer-events:none}"
     ".sb-hot:hover{stroke:currentColor;stroke-width:2}.sb-hot:hover+.sb-mark{display:inline;"
-    "fill:#fff;fill-opacity:.25;stroke:currentColor;stroke-width:2.5}</style>"
+    "fill:#fff;fill-opacity:.25;stroke:currentColor;stroke-width:2.5}"
 )
 _MARGIN = 10
 _SMALLEST_SCALE = 0.75
@@ -44,7 +46,7 @@ def _box(box: Box) -> str:
 def _text_style(size: float, anchor: str, fill: str, opacity: float, bold: bool) -> str:
     style = f'font-size="{size:g}" fill="{fill}"'
     style += f' text-anchor="{anchor}"' if anchor != "start" else ""
-    style += f' opacity="{opacity}"' if opacity < 1 else ""
+    style += f' fill-opacity="{opacity}"' if opacity < 1 else ""
     return style + ' font-weight="bold"' * bold
 
 
@@ -57,10 +59,15 @@ def _band(band: Band) -> str:
     return f"M{p[0]}C{p[1]} {p[2]} {p[3]}L{p[4]}C{p[5]} {p[6]} {p[7]}z"
 
 
-def _item(item: Item) -> str:
-    if isinstance(item, Label):
-        x, y = _number(item.x), _number(item.y + item.size * 0.35)
-        return f'<text x="{x}" y="{y}" {_text_style(*item[3:])}>{escape(item.text)}</text>'
+def _labels(style: str, labels: Iterable[Label]) -> str:
+    texts = (
+        f'<text x="{_number(x)}" y="{_number(y + size * 0.35)}">{escape(text)}</text>'
+        for x, y, text, size, *_ in labels
+    )
+    return f"<g {style}>{''.join(texts)}</g>"
+
+
+def _shape(item: Rects | Band) -> str:
     path = _boxes(item.boxes) if isinstance(item, Rects) else _band(item)
     style = f' fill-opacity="{item.opacity:.2f}"' if item.opacity < 1 else ""
     if item.stroke:
@@ -75,8 +82,14 @@ def _hotspot(spot: Hotspot) -> str:
     return f'<path class="sb-hot" d="{area}"><title>{escape(spot.tip)}</title></path>{marks}'
 
 
+def _shared_style(item: Item) -> str:
+    return _text_style(*item[3:]) if isinstance(item, Label) else ""
+
+
 def _content(scene: Scene, hover: bool) -> Iterator[str]:
-    yield from map(_item, scene.items)
+    for style, run in itertools.groupby(scene.items, _shared_style):
+        items: Any = run
+        yield _labels(style, items) if style else "".join(map(_shape, items))
     for x, y, part in scene.parts:
         yield f'<g transform="translate({x:.5g} {y:.5g})">'
         yield from _content(part, hover)
@@ -86,14 +99,16 @@ def _content(scene: Scene, hover: bool) -> Iterator[str]:
 
 
 def to_svg(scene: Scene, *, themed: bool = False, hover: bool = True) -> str:
-    """``themed`` takes the page's colours. Otherwise it stands alone, dark on white."""
+    """``themed`` takes the page's colours, and its ``HOVER_STYLE``: a style that came with each
+    repaint would make the browser restyle the whole page. Otherwise it stands alone, on white."""
     margin = 2 if themed else _MARGIN
     width, height = scene.width + 2 * margin, scene.height + 2 * margin
+    own_style = f"<style>{HOVER_STYLE}</style>" * hover
     paper = f'<path d="{_boxes([Box(-margin, -margin, width, height)])}" fill="#fff"/>'
     style = f' style="min-width:{width * _SMALLEST_SCALE:.0f}px"' if themed else ' color="#1a1a1a"'
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height:.0f}" '
         f'viewBox="{-margin} {-margin} {width:.0f} {height:.0f}" role="img" xml:space="preserve" '
         f'font-family="{FONT},Menlo,Consolas,monospace"{style}>'
-        f"{_HOVER * hover}{'' if themed else paper}{''.join(_content(scene, hover))}</svg>"
+        f"{'' if themed else own_style + paper}{''.join(_content(scene, hover))}</svg>"
     )
