@@ -55,6 +55,11 @@ class _Arguments(taps.Tap):
         taps.lower_python(ctx, look, *values)
 
 
+@dataclass(frozen=True)
+class _Keeps(taps.Tap):
+    """Does nothing but keep its values from being removed as unused."""
+
+
 def without_taps(jaxpr: Any) -> Any:
     return jaxprs.rewrite(jaxpr, lambda equation: [] if taps.is_ours(equation) else [equation])
 
@@ -77,7 +82,7 @@ def with_safe_exchanges(jaxpr: Any) -> Any:
 
 def _with_a_result(equation: Any) -> list[Any]:
     """The compiler dissolves a ``shard_map`` that has no result and uses no operand, and then
-    fails on the callbacks in it. A tap that does nothing keeps this result in the program."""
+    fails on the callbacks in it."""
     if equation.primitive.name != "shard_map" or equation.outvars or not equation.effects:
         return [equation]
     spare = jax.make_jaxpr(lambda x: (x, np.int32(0)))(np.int32(0)).jaxpr
@@ -85,7 +90,7 @@ def _with_a_result(equation: Any) -> list[Any]:
     body = equation.params["jaxpr"].replace(outvars=[zero])
     params = {**equation.params, "jaxpr": body, "out_specs": (PartitionSpec(),)}
     mapped = equation.replace(outvars=[result], params=params)
-    return [mapped, taps.tapping(equation, [result], taps.Tap())]
+    return [mapped, taps.tapping(equation, [result], _Keeps())]
 
 
 def acts_outside(jaxpr: Any) -> bool:
