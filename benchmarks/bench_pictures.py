@@ -19,6 +19,11 @@ SETUP = """%load_ext shardbook
 import numpy as np, shardbook
 shardbook.setup({devices})
 a = b = np.ones((512, 512))"""
+BARE_WIDGET = """import ipywidgets as w
+choice, view = w.Dropdown(description="dim 1", options="_xy", value="y"), w.HTML()
+picture = "<div class=sb-scroll><svg><text y=20>{}</text></svg></div>"
+choice.observe(lambda change: setattr(view, "value", picture.format(change.new)), "value")
+w.VBox([choice, view]).add_class("sb-live")"""
 REPAINT = """async ([select, index]) => {
     const root = select.closest('.sb-live'), start = performance.now();
     const changed = new Promise(done => new MutationObserver((records, observer) => {
@@ -35,7 +40,7 @@ REPAINT = """async ([select, index]) => {
 
 
 def cold_svg(array):
-    for cached in (svg._number, svg._box, svg._text_style):
+    for cached in (svg._number, svg._outline, svg._box, svg._text_style):
         cached.cache_clear()
     return shardbook.draw(array).svg()
 
@@ -73,37 +78,41 @@ def exchange():
     )
 
 
-def repainting():
-    from jupyter_driver import jupyter, settle
+def time_repaints(lab, cells, tab=None):
+    """In milliseconds: the median for a choice already visited, and the mean for a new one."""
+    from jupyter_driver import settle
 
-    with jupyter(tempfile.mkdtemp(), height=1200) as lab:
+    lab.write("repaint.ipynb", cells)
+    lab.open("repaint.ipynb")
+    lab.run_all()
+    cell, times = lab.cell(len(cells) - 1), []
+    if tab:
+        cell.get_by_role("button", name=tab).click()
+    select = cell.get_by_label("dim 1").first.element_handle()
+    for turn in range(32):
+        settle(lab.page)
+        # Between "_" and "y".
+        times.append(lab.page.evaluate(REPAINT, [select, turn % 2 * 2]))
+    lab.stop_kernels()
+    return statistics.median(times[2:]), statistics.mean(times[:2])
+
+
+def repainting():
+    from jupyter_driver import jupyter
+
+    with jupyter(tempfile.mkdtemp()) as lab:
+        floor, _ = time_repaints(lab, [BARE_WIDGET])
+        print(f"repaint of a bare widget: {floor:.0f} ms")
         for x, y, bar in ((8, 8, 100), (32, 16, 200)):
             playground = f"shardbook.explore(shape=(512, 512), mesh=dict(x={x}, y={y}))"
-            matmul = (
-                f"%%shard_jit a[x, y] b[y, _] -> c[x, _] --plan --mesh 'x={x} y={y}'\nc = a @ b"
-            )
-            for tab, source in (
-                ("Layout", playground),
-                ("Reshard", playground),
-                ("What if", matmul),
-            ):
-                lab.write("repaint.ipynb", [SETUP.format(devices=x * y), source])
-                lab.open("repaint.ipynb")
-                lab.run_all()
-                if tab != "Layout":
-                    lab.cell(1).get_by_role("button", name=tab).click()
-                settle(lab.page)
-                select = lab.cell(1).get_by_label("dim 1").first.element_handle()
-                times = []
-                for turn in range(18):
-                    # Between "_" and "y". The first two changes compile.
-                    times.append(lab.page.evaluate(REPAINT, [select, turn % 2 * 2]))
-                    settle(lab.page)
+            matmul = f"%%shard_jit a[x, y] b[y, _] -> c[x, _] --plan --mesh 'x={x} y={y}'"
+            panels = {None: playground, "Reshard": playground, "What if": matmul + "\nc = a @ b"}
+            for tab, source in panels.items():
+                visited, new = time_repaints(lab, [SETUP.format(devices=x * y), source], tab)
                 print(
-                    f"repaint, {tab}, {x * y} devices: {statistics.median(times[2:]):.0f} ms "
-                    f"(bar {bar}); a new choice: {statistics.mean(times[:2]):.0f} ms"
+                    f"repaint, {tab or 'Layout'}, {x * y} devices: {visited:.0f} ms (bar {bar}) = "
+                    f"{visited / floor:.1f}× the bare widget; a new choice: {new:.0f} ms"
                 )
-                lab.stop_kernels()
 
 
 drawing()

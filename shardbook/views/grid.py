@@ -56,8 +56,6 @@ def copies_text(layout: Layout) -> str:
 
 
 def _wrapped(label: str, columns: int) -> list[str]:
-    if len(label) <= columns:
-        return [label]
     lines: list[str] = []
     for word in _BREAKS.split(label):
         if lines and len(lines[-1] + word) <= columns:
@@ -154,7 +152,7 @@ class Grid:
         columns = max(int((room - 7) / text_width("0", size)), 4)
         for most in (4, 2, 0) if len(blocks[0].devices) > 1 else (4,):
             labels = [self._owners(blocks[number], most) for number in numbers]
-            lines = [_wrapped(label, columns) for label in labels]
+            lines = [[t] if len(t) <= columns else _wrapped(t, columns) for t in labels]
             if max(map(len, lines)) <= most_lines:
                 return lines
         return [[label] for label in labels]
@@ -238,18 +236,17 @@ class Grid:
         devices = mesh_panel.add_panel(scene, mesh, x, y, layout.block_number, compact=self.compact)
         # A compact panel of this many devices is too fine to point at.
         pointable = not self.compact or len(devices) <= 64
+        add = scene.hotspots.append
         for number, block in enumerate(layout.blocks):
             tile = [tiles[number]] if number in tiles else []
-            if not (tile or pointable or self.picked is not None):
+            if not (tile or pointable):
                 continue
             index, marks = block.index, [devices[device] for device in block.devices]
-            scene.hotspots += [
-                Hotspot(box, f"{index} on {format_ids(block.devices, 16)}", marks) for box in tile
-            ]
-            scene.hotspots += [
-                Hotspot(box, f"{mesh.describe_device(d)} holds {index}", tile)
-                for d, box in zip(block.devices, marks)
-                if pointable
-            ]
-            if self.picked is not None and self.picked in block.devices:
-                scene.items.append(Rects([*tile, devices[self.picked]], stroke=INK, width=2.5))
+            if tile:
+                add(Hotspot(tile[0], f"{index} on {format_ids(block.devices, 16)}", marks))
+            for device, box in zip(block.devices, marks) if pointable else ():
+                add(Hotspot(box, f"{mesh.describe_device(device)} holds {index}", tile))
+        if self.picked is not None:
+            own = tiles.get(layout.block_number[self.picked])
+            outlined = [*filter(None, [own]), devices[self.picked]]
+            scene.items.append(Rects(outlined, stroke=INK, width=2.5))

@@ -36,10 +36,15 @@ def _number(value: float) -> str:
     return f"{value:.5g}"
 
 
+@lru_cache(maxsize=256)
+def _outline(width: float, height: float) -> str:
+    return f"h{width:.5g}v{height:.5g}h-{width:.5g}z"
+
+
 @lru_cache(maxsize=4096)
 def _box(box: Box) -> str:
-    x, y, w, h = map(_number, box)
-    return f"M{x} {y}h{w}v{h}h-{w}z"
+    x, y, w, h = box
+    return f"M{_number(x)} {_number(y)}{_outline(w, h)}"
 
 
 @lru_cache(maxsize=256)
@@ -77,9 +82,14 @@ def _shape(item: Rects | Band) -> str:
 
 
 def _hotspot(spot: Hotspot) -> str:
-    area = _band(spot.area) if isinstance(spot.area, Band) else _box(spot.area)
-    marks = f'<path class="sb-mark" d="{_boxes(spot.marks)}"/>' if spot.marks else ""
-    return f'<path class="sb-hot" d="{area}"><title>{escape(spot.tip)}</title></path>{marks}'
+    area, tip, marks = spot
+    path = _band(area) if isinstance(area, Band) else _box(area)
+    hot = f'<path class="sb-hot" d="{path}"><title>{escape(tip)}</title></path>'
+    if not marks:
+        return hot
+    return (
+        f'{hot}<path class="sb-mark" d="{_box(marks[0]) if len(marks) == 1 else _boxes(marks)}"/>'
+    )
 
 
 def _shared_style(item: Item) -> str:
