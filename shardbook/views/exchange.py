@@ -86,6 +86,8 @@ class ExchangeView:
     def _legend(self) -> Paragraph:
         text = "Colour follows the sender. Dashed rows are not sent, or not written"
         text += ", by these transfers." if self._is_filtered else "."
+        if max(self.exchange.operand_rows, self.exchange.output_rows) > _MOST_ROWS_DRAWN_SINGLY:
+            text += f" In a buffer of over {_MOST_ROWS_DRAWN_SINGLY} rows, numbers count rows."
         text += " Red marks a fault." * bool(self._faulty)
         first, count = self._page.start, len(self.transfers)
         if self._is_filtered and count > _PAGE:

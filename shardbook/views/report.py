@@ -138,7 +138,7 @@ def communication(record: Record, most: int | None = _MOST_COMMUNICATION_ROWS) -
         place = [f"{file}:{line}" if file else str(line or "?"), shortened(text.rstrip(), 48)]
         for cells in [_cells(group, seconds) for group in on_line] or [[""] * (len(header) - 2)]:
             rows.append(place + cells)
-            captions.append(place[0] and f"{place[0]}  {shortened(text.strip(), 100)}")
+            captions.append(place[0] and f"{place[0]}  {shortened(text.rstrip(), 100)}")
             place = ["", ""]
         sent += [sum(c.total_bytes for c in group) for group in on_line] or [0]
     shares = [amount / (max(sent) or 1) for amount in sent] if len(kept) > 1 else []

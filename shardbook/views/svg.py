@@ -113,7 +113,8 @@ def to_svg(scene: Scene, *, themed: bool = False, hover: bool = True) -> str:
     repaint would make the browser restyle the whole page. Otherwise it stands alone, on white."""
     margin = 2 if themed else _MARGIN
     width, height = scene.width + 2 * margin, scene.height + 2 * margin
-    own_style = f"<style>{HOVER_STYLE}</style>" * hover
+    # Chromium does not pass xml:space down to the text, and tables are aligned with spaces.
+    own_style = f"<style>svg text{{white-space:pre}}{HOVER_STYLE * hover}</style>"
     paper = f'<path d="{_boxes([Box(-margin, -margin, width, height)])}" fill="#fff"/>'
     style = f' style="min-width:{width * _SMALLEST_SCALE:.0f}px"' if themed else ' color="#1a1a1a"'
     return (

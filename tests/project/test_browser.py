@@ -10,6 +10,9 @@ import pytest
 from jupyter_driver import chromium_path, jupyter, settle
 from support import PRELUDE
 
+from shardbook import Picture
+from shardbook.views.document import Paragraph
+
 pytestmark = pytest.mark.browser
 CELLS = [
     "%load_ext shardbook\n"
@@ -216,6 +219,13 @@ def test_jupyterlab(lab):
     lab.page.unroute("http*://**")
 
 
+def test_a_saved_picture_keeps_its_columns(lab):
+    line = "a" + " " * 20 + "b"
+    (lab.folder / "spaces.svg").write_text(Picture([Paragraph(line, "code")]).svg())
+    lab.page.goto((lab.folder / "spaces.svg").as_uri())
+    assert lab.page.locator("text").evaluate("text => text.getNumberOfChars()") == len(line)
+
+
 @pytest.mark.skipif(ipywidgets.__version__ < "8", reason="Notebook 7 needs ipywidgets 8")
 def test_notebook_7(lab):
     lab.write("seven.ipynb", CELLS)
@@ -223,4 +233,7 @@ def test_notebook_7(lab):
     lab.run_all()
     assert_each_shown_once(lab, live=True)
     use_the_controls(lab)
+    lab.page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    dead = lab.cell(1).locator(".sb-live.jupyter-widgets-disconnected")
+    assert "kernel is gone" in dead.evaluate("box => getComputedStyle(box, '::after').content")
     lab.stop_kernels()
