@@ -12,7 +12,7 @@ import shardbook
 from shardbook.model.exchange import Exchange
 from shardbook.model.source import Source
 from shardbook.views import svg
-from shardbook.views.document import to_html
+from shardbook.views.as_html import to_html
 from shardbook.views.exchange import ExchangeView
 
 SETUP = """%load_ext shardbook

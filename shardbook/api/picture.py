@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from shardbook.model.errors import ShardbookError
 from shardbook.views import output
-from shardbook.views.document import Document, to_scene, to_text
+from shardbook.views.as_scene import to_scene
+from shardbook.views.document import Document, to_text
 from shardbook.views.svg import to_svg
 
 if TYPE_CHECKING:

@@ -12,7 +12,8 @@ import ipywidgets as widgets
 from shardbook.analysis.choices import Axes, SpecRules
 from shardbook.model.layout import Spec
 from shardbook.model.units import format_axes
-from shardbook.views.document import Document, Paragraph, to_html
+from shardbook.views.as_html import to_html
+from shardbook.views.document import Document, Paragraph
 
 T = TypeVar("T")
 Widget = Any

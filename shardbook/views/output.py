@@ -19,7 +19,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from shardbook.views.document import Document, to_scene, to_text
+from shardbook.views.as_scene import to_scene
+from shardbook.views.document import Document, to_text
 from shardbook.views.svg import HOVER_STYLE, escape, to_svg
 
 MOST_LIVE = 48

@@ -14,7 +14,9 @@ from shardbook.model.layout import Layout
 from shardbook.model.notation import short_name
 from shardbook.model.record import KINDS, Collective, Memory
 from shardbook.model.source import Source
-from shardbook.views.document import to_html, to_scene, to_text
+from shardbook.views.as_html import to_html
+from shardbook.views.as_scene import to_scene
+from shardbook.views.document import to_text
 from shardbook.views.exchange import ExchangeView
 from shardbook.views.grid import Grid
 from shardbook.views.memory import memory_bar
