@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from support import Notebook
@@ -26,6 +28,8 @@ def bare_nb(monkeypatch):
     Notebook.kept = notebook.shell
     yield notebook
     notebook.shell.reset()
+    # Each reset collects garbage, and would walk all that JAX has cached so far.
+    gc.freeze()
     session.current_mesh = None
 
 
