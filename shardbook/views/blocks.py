@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from shardbook.model.notation import array_type
@@ -62,18 +64,19 @@ def varying_text(value: Value) -> str:
     )
 
 
-def block_shape(value: Value, blocks: Blocks) -> tuple[int, ...]:
+def block_shape(value: Value, manual: Sequence[str]) -> tuple[int, ...]:
     """As the body saw it: only manual axes divide it."""
-    if not value.layout or value.layout.spec is None:
+    layout = value.layout
+    if not (layout and layout.mesh) or layout.spec is None:
         return value.shape
-    parts = (blocks.mesh.size(a for a in axes if a in blocks.manual) for axes in value.layout.spec)
+    parts = (layout.mesh.size(a for a in axes if a in manual) for axes in layout.spec)
     return tuple(size // count for size, count in zip(value.shape, parts))
 
 
 def blocks_drawing(value: Value) -> Drawing:
     blocks = value.blocks
     assert blocks
-    mesh, shape = blocks.mesh, block_shape(value, blocks)
+    mesh, shape = blocks.mesh, block_shape(value, blocks.manual)
     kind = f"{array_type(value.dtype, shape)} on each device, {varying_text(value)}"
     devices = [device for device in mesh.devices if device in blocks.corners]
     notes = [value.remark] * bool(value.remark)

@@ -58,14 +58,15 @@ def _labels(buffer: Buffer) -> str:
 
 def _flow_drawing(flow: Flow, *, by_slice: bool = False) -> Drawing:
     def listing() -> str:
-        rows = [
-            [f"device {after.device}", _labels(before), "→ " + _labels(after)]
-            if after.device is not None
-            else ["…", "", ""]
-            for before, after in zip(flow.senders, flow.receivers)
-        ]
         if by_slice:
             rows = [[ribbon.tip] for ribbon in flow.ribbons if ribbon.src != ribbon.dst]
+        else:
+            rows = [
+                [f"device {after.device}", _labels(before), "→ " + _labels(after)]
+                if after.device is not None
+                else ["…", "", ""]
+                for before, after in zip(flow.senders, flow.receivers)
+            ]
         return "\n".join("    " + line for line in Table((), rows).lines())
 
     return Drawing(lambda: flow_scene(flow), listing)

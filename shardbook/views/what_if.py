@@ -13,6 +13,7 @@ from shardbook.model.layout import Spec
 from shardbook.model.notation import array_type
 from shardbook.model.record import Record, Value
 from shardbook.views import report
+from shardbook.views.blocks import block_shape
 from shardbook.views.comparison import changes_table
 from shardbook.views.controls import Choice, SpecPicker, Widget, busy, column, page, repaint, row
 from shardbook.views.document import Document, Paragraph
@@ -95,12 +96,10 @@ class WhatIf:
 
     def _rules(self, key: Key, sizes: tuple[int, ...]) -> SpecRules:
         value, mesh = self._value(key), dict(zip(self._original.mesh.axes, sizes))
-        layout = value.layout
-        if value.role == "input" or not (self._manual and layout and layout.mesh and layout.spec):
+        if value.role == "input" or not self._manual:
             return SpecRules(value.shape, mesh)
         # A manual axis joins the body's blocks, so it need not divide them.
-        joined = (layout.mesh.size(a for a in axes if a in self._manual) for axes in layout.spec)
-        block = [length // count for length, count in zip(value.shape, joined)]
+        block = block_shape(value, self._manual)
         return SpecRules(block, mesh | dict.fromkeys(self._manual, 1), value.varying or ())
 
     def _offer(self) -> None:
