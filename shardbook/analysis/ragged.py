@@ -26,6 +26,9 @@ class Fault(NamedTuple):
     transfers: tuple[Transfer, ...]
     rows: int
     text: str
+    array: str
+    """The one of ``ARRAY_NAMES`` whose entry is wrong. Of two sizes, it is the sender's."""
+    is_negative: bool = False
 
 
 def _rows(start: int, size: int) -> str:
@@ -37,28 +40,23 @@ def _route(transfer: Transfer) -> str:
 
 
 def _bounds(exchange: Exchange, t: Transfer) -> Iterator[Fault]:
-    def fault(rows: int, text: str) -> Fault:
-        return Fault(FaultKind.BOUNDS, (t,), rows, f"{_route(t)}, for device {t.dst}, {text}")
+    def fault(rows: int, text: str, array: str, is_negative: bool = False) -> Fault:
+        text = f"{_route(t)}, for device {t.dst}, {text}"
+        return Fault(FaultKind.BOUNDS, (t,), rows, text, array, is_negative)
 
-    if min(t.size, t.expected) < 0:
-        yield fault(0, f"has a negative size: {min(t.size, t.expected)} rows")
-    if min(t.src_offset, t.dst_offset) < 0:
-        which = "input" if t.src_offset < 0 else "output"
-        yield fault(
-            max(t.size, 0),
-            f"has the negative {which} offset {min(t.src_offset, t.dst_offset)} for "
-            f"{plural(t.size, 'row')}",
-        )
-    if t.size > 0 and (excess := t.src_offset + t.size - exchange.operand_rows) > 0:
-        yield fault(
-            min(excess, t.size),
-            f"reads {_rows(t.src_offset, t.size)} of an operand of {exchange.operand_rows}",
-        )
-    if t.size > 0 and (excess := t.dst_offset + t.size - exchange.output_rows) > 0:
-        yield fault(
-            min(excess, t.size),
-            f"writes {_rows(t.dst_offset, t.size)} of an output of {exchange.output_rows}",
-        )
+    if (size := min(t.size, t.expected)) < 0:
+        array = "send_sizes" if t.size < 0 else "recv_sizes"
+        yield fault(0, f"has a negative size: {size} rows", array, is_negative=True)
+    for side, verb, buffer, offset, rows in (
+        ("input", "reads", "operand", t.src_offset, exchange.operand_rows),
+        ("output", "writes", "output", t.dst_offset, exchange.output_rows),
+    ):
+        if offset < 0:
+            text = f"has the negative {side} offset {offset} for {plural(t.size, 'row')}"
+            yield fault(max(t.size, 0), text, f"{side}_offsets", is_negative=True)
+        if t.size > 0 and (excess := offset + t.size - rows) > 0:
+            text = f"{verb} {_rows(offset, t.size)} of an {buffer} of {rows}"
+            yield fault(min(excess, t.size), text, f"{side}_offsets")
 
 
 def _overlaps(transfers: Sequence[Transfer]) -> Iterator[Fault]:
@@ -72,7 +70,7 @@ def _overlaps(transfers: Sequence[Transfer]) -> Iterator[Fault]:
                 f"{_route(other)} and {_route(t)} both write "
                 f"{_rows(t.dst_offset, shared)} of device {t.dst}"
             )
-            yield Fault(FaultKind.OVERLAP, (other, t), shared, text)
+            yield Fault(FaultKind.OVERLAP, (other, t), shared, text, "output_offsets")
         if t.dst_offset + t.size > end:
             furthest[t.dst] = t
 
@@ -105,13 +103,14 @@ def faults(exchange: Exchange) -> tuple[Fault, ...]:
                 f"{_route(t)} sends {plural(t.size, 'row')} to device {t.dst}, whose "
                 f"recv_sizes[{t.recv_slot}] expects {t.expected}"
             )
-            found.append(Fault(FaultKind.SIZE_MISMATCH, (t,), abs(t.size - t.expected), text))
+            rows = abs(t.size - t.expected)
+            found.append(Fault(FaultKind.SIZE_MISMATCH, (t,), rows, text, "send_sizes"))
         found += _bounds(exchange, t)
     return (*found, *_overlaps(exchange.slots))
 
 
 def offsets_from_receivers(exchange: Exchange) -> dict[int, list[int]] | None:
-    """Each device's right output offsets, if the given ones are sound in the receiver's frame."""
+    """Each device's right output offsets, if the given ones say where it receives."""
     offsets = dict(zip(exchange.devices, exchange.arguments[:, 2].tolist()))
     swapped = [t._replace(dst_offset=offsets[t.dst][t.recv_slot]) for t in exchange.slots]
     if any(_overlaps(swapped)) or any(any(_bounds(exchange, t)) for t in swapped):

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from jax.sharding import Mesh
 
 from shardbook.api import session, sightings
-from shardbook.api.replanning import Replanner
-from shardbook.api.report import Report
+from shardbook.api.report import Report, with_fixes
 from shardbook.engine import pipeline
 from shardbook.engine.cell import binding, checking
 from shardbook.engine.cell.named import NamedCell
 from shardbook.engine.cell.runs import CellRun
 from shardbook.engine.cell.source import Cell
 from shardbook.engine.execute.options import Options
+from shardbook.engine.trials.cells import CellSubject, Replanner
 from shardbook.model.errors import ShardbookError
 from shardbook.model.observations import Observation
 from shardbook.model.omissions import attempting
-from shardbook.views.pages.report import finding_paragraphs
+from shardbook.model.record import Record
+from shardbook.views.pages.findings import finding_boxes
 from shardbook.views.render.document import Paragraph
 from shardbook.views.widgets import output
 
@@ -32,9 +34,8 @@ def run(
     name: str | None,
     check: bool,
     quiet: bool,
-    flags: str,
 ) -> Any:
-    """Gives the cell's last expression. ``flags`` are the options that a what-if line repeats."""
+    """Gives the cell's last expression."""
     if name and name in (*cell.inputs, *(cell.outputs or cell.body.assigned)):
         raise ShardbookError(
             f"--name {name} would replace the cell's own variable {name}.\nChoose another name."
@@ -47,21 +48,37 @@ def run(
         if check:
             with attempting("the comparison with one device", missing):
                 ran.results.remarks += filter(None, [checking.check(ran)])
-        session.last_report = report = Report(*ran.account())
+        account = ran.account()
+        # An interrupt during the trials leaves the report without them.
+        session.last_report = Report(*account)
+        report = with_fixes(
+            account, ran.execution.options, lambda: CellSubject(ran, account.record)
+        )
+        session.last_report = report
     record, missing = report._record, list[Observation]()
     with attempting("what show saw", missing):
         sightings.flush()
     what_if = None
     with attempting("What if", missing):
-        what_if = None if quiet else Replanner(ran, record, flags).widget
+        what_if = None if quiet else _what_if(Replanner(ran, record), record)
     with attempting("its picture", missing):
         if quiet:
             warnings = [finding for finding in record.findings if finding.severity != "note"]
-            output.warn([*finding_paragraphs(warnings), *map(Paragraph, remarks)])
+            output.warn([*finding_boxes(warnings), *map(Paragraph, remarks)])
         else:
             report._ipython_display_(what_if)
     output.warn_of(missing)
     return last
+
+
+def _what_if(replanner: Replanner, record: Record) -> Callable[[], Any]:
+    def widget() -> Any:
+        from shardbook.views.widgets.what_if import WhatIf
+
+        values = replanner.signature.changeable
+        return WhatIf(record, values, replanner.manual, replanner.plan).widget
+
+    return widget
 
 
 def _run_and_assign(

@@ -10,11 +10,13 @@ import jax
 from shardbook.analysis.findings import checked_codes
 from shardbook.api import sightings
 from shardbook.api.picture import Picture
-from shardbook.api.report import Report
+from shardbook.api.report import Report, with_fixes
 from shardbook.engine import pipeline
+from shardbook.engine.execute.execution import execute
 from shardbook.engine.execute.options import Options
 from shardbook.engine.ops import ragged
 from shardbook.engine.trace.functions import trace_function
+from shardbook.engine.trials.subject import FunctionSubject
 from shardbook.model.chips import parse_target
 from shardbook.model.errors import ShardbookError
 from shardbook.model.observations import Observation
@@ -31,6 +33,7 @@ def explain(
     ignore: str | Iterable[str] = (),
     allow_divergent: bool = False,
     compiler_options: Mapping[str, Any] | None = None,
+    trials: bool = True,
 ) -> Report:
     """The report of any function, jitted or not.
 
@@ -48,6 +51,8 @@ def explain(
         ignore: The codes of findings to leave out.
         allow_divergent: Whether to run a collective that only some devices may reach.
         compiler_options: XLA's options, as for ``jax.jit``. They add to the function's own.
+        trials: Whether to try the findings' fixes now, which takes up to four more compilations.
+            Without it, or with a ``target``, they wait for ``Report.try_fixes()``.
 
     Returns:
         The ``Report``. The function's own results are not kept.
@@ -75,14 +80,20 @@ def explain(
             target=chosen,
             allow_divergent=allow_divergent,
             ignore=codes,
+            trials=trials,
             progress=output.progress,
         )
-        account = pipeline.run(program, options)
+        execution = execute(program, options)
+        report = with_fixes(
+            pipeline.account(execution),
+            execution.options,
+            lambda: FunctionSubject(program, options, fn, args, kwargs or {}),
+        )
     missing: list[Observation] = []
     with attempting("what show saw", missing):
         sightings.flush()
     output.warn_of(missing)
-    return Report(*account)
+    return report
 
 
 def compare(*reports: Report, **named: Report) -> Picture:

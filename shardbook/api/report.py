@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from shardbook.analysis.findings import judged
 from shardbook.api.picture import Picture
 from shardbook.engine import pipeline
+from shardbook.engine.execute.options import Options
+from shardbook.engine.trials import fixes
+from shardbook.engine.trials.subject import Subject
 from shardbook.model.chips import parse_target
 from shardbook.model.errors import ShardbookError
+from shardbook.model.observations import Observation
+from shardbook.model.omissions import attempting
 from shardbook.model.record import Record
 from shardbook.model.serialize import record_to_dict
 from shardbook.views.pages import movement
@@ -42,8 +49,9 @@ class Report(Picture):
     __module__ = "shardbook"
     _suffixes = (*Picture._suffixes, ".json")
 
-    def __init__(self, record: Record, readers: Any = None) -> None:
+    def __init__(self, record: Record, readers: Any = None, subject: Subject | None = None) -> None:
         self._record, self._readers = record, readers or {}
+        self._subject = subject if fixes.is_pending(record) else None
         self._lists: dict[str, list[Entry]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -108,7 +116,20 @@ class Report(Picture):
             raise ShardbookError(
                 "This program's collectives are unknown, so nothing can be estimated."
             )
-        return Report(pipeline.on_other_hardware(record, parse_target(target)), self._readers)
+        priced = pipeline.on_other_hardware(record, parse_target(target))
+        return Report(priced, self._readers, self._subject)
+
+    def try_fixes(self) -> Report:
+        """Compile the program with the changes that its findings suggest, up to four times.
+
+        That is done at once, except with a target, ``trials=False`` or ``--no-trials``.
+
+        Returns:
+            A new report, with the fixes that helped; or this one, if none was waiting.
+        """
+        if not self._subject:
+            return self
+        return Report(fixes.tried(self._record, self._subject), self._readers, self._subject)
 
     def draw_collective(self, number: int = 0) -> Picture:
         """The data-movement diagram of ``collectives[number]``."""
@@ -141,12 +162,32 @@ class Report(Picture):
         return super()._as_text_file(suffix)
 
     def _ipython_display_(self, what_if: Callable[[], Any] | None = None) -> None:
+        def try_fixes(record: Record) -> Record:
+            return Report(record, subject=self._subject).try_fixes()._record
+
         def live() -> Any:
             from shardbook.views.widgets.panels import report_widget
 
-            return report_widget(self._record, self._readers, what_if)
+            return report_widget(
+                self._record, self._readers, what_if, try_fixes if self._subject else None
+            )
 
         output.publish(self._document, self.text(), live)
+
+
+def with_fixes(
+    account: pipeline.Account, options: Options, subject: Callable[[], Subject]
+) -> Report:
+    """With its fixes tried, or left for ``try_fixes``."""
+    record, failures = account.record, list[Observation]()
+    if not fixes.is_pending(record):
+        return Report(*account)
+    with attempting("the trials of its fixes", failures):
+        made = subject()
+        record = fixes.tried(record, made, is_asked=False) if options.tries_fixes else record
+        return Report(record, account.readers, made)
+    record = replace(record, observations=(*record.observations, *failures))
+    return Report(judged(record, ["incomplete-report"]), account.readers)
 
 
 def _item(items: tuple[Any, ...], number: int, noun: str) -> Any:

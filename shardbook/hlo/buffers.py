@@ -82,7 +82,16 @@ def _in_turn(tenants: list[tuple[Span, bool]]) -> list[Span]:
     return [span for span in spans if span.start <= span.end]
 
 
+def _aliases(text: str) -> list[tuple[str, str]]:
+    header = text.partition("\n")[0].partition("input_output_alias=")[2]
+    return re.findall(r"\{(\d*)\}: \((\d+), ", header)
+
+
 def aliased_outputs(text: str) -> set[int]:
     """The results that reuse a donated argument, from a module's first line."""
-    header = text.partition("\n")[0].partition("input_output_alias=")[2]
-    return {int(index or 0) for index in re.findall(r"\{(\d*)\}: \(\d+, ", header)}
+    return {int(index or 0) for index, _ in _aliases(text)}
+
+
+def aliased_parameters(text: str) -> set[int]:
+    """The donated arguments that they reuse."""
+    return {int(number) for _, number in _aliases(text)}

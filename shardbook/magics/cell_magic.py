@@ -62,6 +62,7 @@ def run(shell: Any, kind: str, line: str, source: str) -> Any:
         previews="--quiet" not in given,
         allow_divergent="--allow-divergent" in given,
         ignore=checked_codes(" ".join(map(_unquoted, given.get("--ignore", ())))),
+        trials="--no-trials" not in given,
         progress=output.progress,
         how_to_plan="Add --plan",
         how_to_insist="add --allow-divergent",
@@ -82,6 +83,9 @@ def run(shell: Any, kind: str, line: str, source: str) -> Any:
     lines = (f"{magic} {line.strip()}".rstrip(), *_dedented(_as_typed(shell, source)))
     # With the magic as line 1, tracebacks and inspect.getsource agree with the editor.
     filename = shell.compile.cache("# " + "\n".join(lines) + "\n", _cell_number(shell))
+    keys = [("input", name) for name in inputs] + [("output", name) for name in outputs or ()]
+    typed = dict(zip(keys, (entry for entry in entries if entry != words.ARROW)))
+    typed |= {("option", option): " ".join([option, *values]) for option, values in given.items()}
     cell = Cell(
         kind,
         _compiled(shell, lines, filename),
@@ -89,13 +93,11 @@ def run(shell: Any, kind: str, line: str, source: str) -> Any:
         outputs,
         manual or None,
         "--no-check-vma" not in given,
+        typed,
     )
     mesh = None
     if "--mesh" in given:
         mesh = signature.parse_mesh(given["--mesh"][0], namespace, for_a_plan=not options.runs)
-    flags = " ".join(
-        " ".join([option, *values]) for option, values in given.items() if option != "--mesh"
-    )
     try:
         return cells.run(
             cell,
@@ -105,7 +107,6 @@ def run(shell: Any, kind: str, line: str, source: str) -> Any:
             name=name,
             check="--check" in given,
             quiet="--quiet" in given,
-            flags=flags,
         )
     except Exception as error:
         # The frames between here and the cell's own line are of no use to anyone.

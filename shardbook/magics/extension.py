@@ -61,6 +61,7 @@ class ShardMagics(Magics):
         --plan             Compile and report, but run and assign nothing.
         --target T         Plan for other hardware, such as v5e:16x16.
         --ignore CODE      Silence findings by code.
+        --no-trials        Do not compile again to try the findings' fixes.
         --allow-divergent  Run a collective that only some devices may reach.
         """
         return self._run("shard_jit", line, cell)

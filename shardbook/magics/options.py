@@ -8,6 +8,7 @@ _CELL = {
     "--target": "v5e:16x16",
     "--ignore": "CODE…",
     "--allow-divergent": "",
+    "--no-trials": "",
 }
 OPTIONS = {
     "%mesh": {"--explicit": "", "--platform": "cpu"},

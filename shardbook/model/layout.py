@@ -45,8 +45,22 @@ class Tiling:
         )
 
 
+def axes_in(spec: Spec | None) -> list[str]:
+    return [axis for axes in spec or () for axis in axes]
+
+
+def with_axes(spec: Spec, dim: int | None, axes: Sequence[str]) -> Spec:
+    """``axes`` taken from wherever they are, and added to dimension ``dim`` if there is one."""
+    kept = [tuple(axis for axis in entry if axis not in axes) for entry in spec]
+    return tuple((*entry, *axes) if at == dim else entry for at, entry in enumerate(kept))
+
+
+def divides(spec: Spec, shape: Sequence[int], mesh: MeshInfo) -> bool:
+    return all(size % mesh.size(axes) == 0 for size, axes in zip(shape, spec))
+
+
 def tiling_of(spec: Spec, mesh: MeshInfo) -> Tiling:
-    devices = mesh.arranged([axis for axes in spec for axis in axes])
+    devices = mesh.arranged(axes_in(spec))
     return Tiling(tuple(map(mesh.size, spec)), tuple(devices.ravel().tolist()))
 
 

@@ -145,3 +145,8 @@ def variable_of(leaf_name: str) -> str:
 def axes_as_python(axes: Sequence[str]) -> str:
     """As a collective's ``axis_name`` argument."""
     return repr(axes[0] if len(axes) == 1 else tuple(axes))
+
+
+def is_assignable(leaf_name: str) -> bool:
+    """A variable, or a dict's item. A tuple's, or an attribute, may not be."""
+    return leaf_name.isidentifier() or leaf_name.endswith("']")

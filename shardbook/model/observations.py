@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from typing import Literal
 
+from shardbook.model.changes import Remedy
 from shardbook.model.hardware import Target
+from shardbook.model.layout import Layout, Spec
 from shardbook.model.source import Source
 
 
@@ -69,6 +72,101 @@ class FullCopyWarning(Observation):
     """XLA's warning of an involuntary full rematerialization."""
 
     text: str
+    before: Layout | None = None
+    after: Layout | None = None
+    """None where XLA's words could not be read."""
+    remedies: tuple[Remedy, ...] = ()
+
+    @property
+    def summary(self) -> str:
+        said = re.search(r"from sharding .*?\} to \{.*?\}", self.text)
+        return said[0] if said else self.text[:300]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MissingSplit(Observation):
+    """Where an array lost its split over ``axes``, or never had it, and what that costs."""
+
+    axes: tuple[str, ...]
+    cause: Literal["constraint", "compiler", "never made"]
+    dim: int
+    origin: str
+    """The input that the dimension comes from."""
+    spec: Spec | None
+    """What the array has instead."""
+    idle_call: str = ""
+    """A call that should have constrained it, and left no trace in the program."""
+    work: Source = Source()
+    """The line that repeats most."""
+    factor: int = 1
+    surplus_flops: float = 0
+    surplus_bytes: int = 0
+    """Of the results that are computed more than once."""
+    collectives: tuple[int, ...] = ()
+    """Those that follow from it, by their number in the record."""
+    remedies: tuple[Remedy, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForcedMove(Observation):
+    """Why the compiler added the collective with this number."""
+
+    number: int
+    cause: Literal["batch", "matmul", "opaque", "loop", "lockstep", "operation"]
+    operation: str
+    dim: int | None = None
+    remedies: tuple[Remedy, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class WholeConstant(Observation):
+    """A large array that the program closes over, and that every device holds whole."""
+
+    layout: Layout
+    """As the user has it."""
+    is_counted: bool
+    """Whether the compiler's figures for memory include it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Donations(Observation):
+    """For a function. A cell has none, since it cannot donate."""
+
+    donated: frozenset[str]
+    reused: frozenset[str]
+    is_jitted: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retrace(Observation):
+    """An input differs from the output that would replace it, in what ``jit`` keys on."""
+
+    cause: Literal["off the mesh", "dtype"]
+    before: str
+    after: str
+    placing: str
+    """The code that makes the input as it comes back."""
+    is_state: bool
+    """Whether the output is known to replace it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OddCollective(Observation):
+    """A manual collective on values that make it pointless."""
+
+    cause: Literal["copies", "tiled", "permute", "backward", "backward scale"]
+    collective: str
+    axes: tuple[str, ...]
+    size: int
+    """Of its group."""
+    nbytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class FickleDraw(Observation):
+    """Random numbers whose values depend on how their array is split."""
+
+    cause: Literal["vmap", "unsafe", "unpartitionable"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,12 +8,13 @@ from typing import TypeVar
 
 import numpy as np
 
+from shardbook.model.changes import Figures, Remedy, Tried
 from shardbook.model.exchange import Exchange
 from shardbook.model.hardware import Estimate
 from shardbook.model.layout import Layout, Spec
 from shardbook.model.mesh import MeshInfo
 from shardbook.model.notation import variable_of
-from shardbook.model.observations import Observation
+from shardbook.model.observations import Observation, WholeConstant
 from shardbook.model.source import Source
 from shardbook.model.work import Work
 
@@ -27,6 +28,7 @@ KINDS = (
     "collective-permute",
     "ragged-all-to-all",
 )
+CODE_INDENT = "    "
 CATEGORIES = ("argument", "output", "saved", "gathered", "temporary", "overhead")
 
 
@@ -56,7 +58,7 @@ class Value:
     tied: tuple[str, ...] = ()
     """The values that ``shard_alike`` gave the same sharding."""
     requested: Spec | None = None
-    """The spec that the user asked for, in the signature or by a constraint."""
+    """The spec that the user asked for: in the signature, by a constraint, or in ``in_specs``."""
     reads_inputs: bool = True
     state_of: str | None = None
     """The input that this output replaces at the next step."""
@@ -132,10 +134,21 @@ class Finding:
     name: str
     line: int | None
     message: str
+    """A headline, then the cause on a line of its own."""
     fix: str = ""
+    """Its indented lines are code. Empty if it would need a trial, and none has helped."""
     cost_bytes: int | None = None
     severity: str = "warning"
     """``note`` (often deliberate), ``warning`` or ``error`` (undefined or wrong results)."""
+    evidence: tuple[str, ...] = ()
+    remedies: tuple[Remedy, ...] = ()
+    """What is still to be tried, the likeliest first."""
+    tried: Tried | None = None
+    fixed_cell: str | None = None
+
+    @property
+    def headline(self) -> str:
+        return self.message.partition("\n")[0]
 
 
 @dataclass(frozen=True)
@@ -208,6 +221,12 @@ class Record:
 
     def with_role(self, role: str) -> list[Value]:
         return [value for value in self.values if value.role == role]
+
+    @property
+    def figures(self) -> Figures:
+        baked = sum(c.layout.nbytes for c in self.observed(WholeConstant) if not c.is_counted)
+        held = self.memory.total + baked if self.memory else None
+        return Figures(sum(c.total_bytes for c in self.collectives), held, self.flops)
 
     def bytes_by_axes(self) -> dict[tuple[str, ...], int]:
         totals: dict[tuple[str, ...], int] = {}

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from shardbook.model import notation
+from shardbook.model.changes import Figures
 from shardbook.model.exchange import ARRAY_NAMES, Exchange
 from shardbook.model.hardware import Estimate
-from shardbook.model.record import Buffer, Collective, Memory, Record, Value
+from shardbook.model.record import Buffer, Collective, Finding, Memory, Record, Value
 
 FORMAT = 1
 Json = dict[str, Any]
@@ -104,10 +105,15 @@ def estimate_to_dict(estimate: Estimate) -> Json:
     }
 
 
+def finding_to_dict(finding: Finding) -> Json:
+    keys = ("code", "name", "line", "message", "fix", "cost_bytes", "severity", "fixed_cell")
+    tried = finding.tried and dict(zip(Figures._fields, map(list, zip(*finding.tried))))
+    return {**{key: getattr(finding, key) for key in keys}, "tried": tried}
+
+
 def record_to_dict(record: Record) -> Json:
     memory, estimate = record.memory, record.estimate
     seconds = estimate.each if estimate else (None,) * len(record.collectives)
-    finding_keys = ("code", "name", "line", "message", "fix", "cost_bytes", "severity")
     return {
         "format": FORMAT,
         "mesh": record.mesh.shape,
@@ -116,7 +122,7 @@ def record_to_dict(record: Record) -> Json:
         "values": list(map(value_to_dict, record.values)),
         "collectives": list(map(collective_to_dict, record.collectives, seconds)),
         "exchanges": list(map(exchange_to_dict, record.exchanges)),
-        "findings": [{key: getattr(f, key) for key in finding_keys} for f in record.findings],
+        "findings": list(map(finding_to_dict, record.findings)),
         "memory": memory and memory_to_dict(memory),
         "estimate": estimate and estimate_to_dict(estimate),
     }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -20,3 +20,16 @@ class Source:
         if self.line is None:
             return "no line"
         return f"line {self.line}" + (f" of {self.file}" if self.file else "")
+
+
+Span = tuple[int, int, int, int]
+"""The first line and its byte offset, then the last line and its byte offset."""
+
+
+@dataclass(frozen=True)
+class Expression:
+    """One operation or call, exactly."""
+
+    filename: str
+    span: Span
+    source: Source = field(default=Source(), compare=False)

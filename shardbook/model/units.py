@@ -15,6 +15,16 @@ def format_bytes(count: float | None) -> str:
     return f"{count:.0f} {unit}" if count >= 100 else f"{count:.3g} {unit}"
 
 
+def format_flops(count: float | None) -> str:
+    if count is None:
+        return "unknown"
+    for prefix in ("", "k", "M", "G", "T", "P"):
+        if count < 999.5 or prefix == "P":
+            break
+        count /= 1000
+    return f"{count:.3g} {prefix}FLOP"
+
+
 def format_seconds(seconds: float | None) -> str:
     if seconds is None:
         return "unknown"

@@ -7,29 +7,37 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shardbook.analysis.findings import (
+    arguments,
     compiler,
+    drift,
     exchanges,
     manual,
     memory,
+    replicas,
     results,
-    shardings,
+    splits,
     traffic,
 )
 from shardbook.analysis.findings.draft import Draft
+from shardbook.model.changes import Figures
 from shardbook.model.errors import ShardbookError, did_you_mean
 from shardbook.model.observations import Observation
 from shardbook.model.omissions import attempting
 from shardbook.model.record import Finding, Record
 
 _SEVERITIES = ("error", "warning", "note")
+_MOST_EVIDENCE = 40
 
 
 class Rule(NamedTuple):
     severity: str
     find: Callable[[Record], Iterable[Draft]]
+    aims: tuple[str, ...] = ()
+    """For a finding about cost: the figures of which a fix must lower one."""
 
 
-# Findings of one severity are listed in this order.
+_ANY_FIGURE = Figures._fields
+# Fixes are tried in this order, which has causes before their symptoms.
 RULES = {
     "divergent-collective": Rule("error", manual.divergent_collectives),
     "compiler-refused": Rule("error", compiler.refusals),
@@ -37,16 +45,21 @@ RULES = {
     "ragged-bounds": Rule("error", exchanges.out_of_bounds),
     "ragged-overlap": Rule("error", exchanges.overlaps),
     "replicas-differ": Rule("error", results.differing_replicas),
-    "does-not-fit": Rule("error", memory.does_not_fit),
     "mismatch": Rule("error", results.mismatches),
     "same-key": Rule("warning", manual.same_keys),
     "hidden-psum": Rule("warning", manual.hidden_psums),
+    "suspect-collective": Rule("warning", manual.suspect_collectives),
     "unreadable-hlo": Rule("warning", compiler.unreadable),
-    "rematerialization": Rule("warning", compiler.rematerializations),
-    "full-gather": Rule("warning", traffic.full_gathers),
-    "collective-in-loop": Rule("warning", traffic.loops),
-    "layout-drift": Rule("warning", shardings.drift),
-    "replicated": Rule("warning", shardings.replicated),
+    "recompiles": Rule("warning", arguments.recompilations),
+    "replicated": Rule("warning", replicas.replicated, ("memory",)),
+    "repeated-work": Rule("warning", splits.repeated_work, ("flops",)),
+    "large-transfer": Rule("warning", splits.large_transfers, ("bytes_sent",)),
+    "rematerialization": Rule("warning", compiler.rematerializations, ("bytes_sent", "memory")),
+    "full-gather": Rule("warning", traffic.full_gathers, ("bytes_sent", "memory")),
+    "collective-in-loop": Rule("warning", traffic.loops, ("bytes_sent",)),
+    "layout-drift": Rule("warning", drift.drift, _ANY_FIGURE),
+    "unused-donation": Rule("warning", arguments.donations, ("memory",)),
+    "does-not-fit": Rule("error", memory.does_not_fit, ("memory",)),
     # Last, so that it also tells of any rule above that failed.
     "incomplete-report": Rule("warning", results.omissions),
 }
@@ -64,16 +77,32 @@ def checked_codes(codes: str | Iterable[str] | None) -> frozenset[str]:
     return chosen
 
 
+def in_order(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """By severity. Then wrong results come before waste, and the costliest waste first."""
+
+    def rank(finding: Finding) -> tuple[int, bool, int]:
+        is_waste = bool(RULES[finding.code].aims)
+        cost = finding.cost_bytes or 0 if is_waste else 0
+        return _SEVERITIES.index(finding.severity), is_waste, -cost
+
+    return tuple(sorted(dict.fromkeys(findings), key=rank))
+
+
+def _finding(code: str, draft: Draft) -> Finding:
+    severity = "note" if draft.deliberate else "warning" if draft.in_doubt else RULES[code].severity
+    evidence = list(dict.fromkeys(draft.evidence))
+    if (rest := len(evidence) - _MOST_EVIDENCE) > 1:
+        evidence[_MOST_EVIDENCE:] = [f"and {rest:,} more"]
+    facts = draft.name, draft.line, draft.message, draft.fix, draft.cost_bytes, severity
+    return Finding(code, *facts, tuple(evidence), tuple(dict.fromkeys(draft.remedies)))
+
+
 def judged(record: Record, codes: Iterable[str] = RULES) -> Record:
-    """The record with its findings of these codes made afresh, the most severe first."""
+    """The record with its findings of these codes made afresh."""
     found = [finding for finding in record.findings if finding.code not in codes]
     for code in [code for code in codes if code not in record.ignored]:
         failures: list[Observation] = []
         with attempting(f"the check for {code}", failures):
-            for draft in RULES[code].find(record):
-                name, line, message, fix, cost, deliberate, in_doubt = draft
-                severity = "note" if deliberate else "warning" if in_doubt else RULES[code].severity
-                found.append(Finding(code, name, line, message, fix, cost, severity))
+            found += (_finding(code, draft) for draft in RULES[code].find(record))
         record = replace(record, observations=(*record.observations, *failures))
-    ordered = sorted(dict.fromkeys(found), key=lambda finding: _SEVERITIES.index(finding.severity))
-    return replace(record, findings=tuple(ordered))
+    return replace(record, findings=in_order(found))

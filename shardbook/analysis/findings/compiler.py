@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
-import re
 from collections.abc import Iterator
 
-from shardbook.analysis.findings.draft import Draft
+from shardbook.analysis.findings.draft import Draft, grouped
 from shardbook.model.exchange import ARRAY_NAMES
+from shardbook.model.notation import array_type, placement
 from shardbook.model.observations import (
     CompilerRefusal,
     FullCopyWarning,
@@ -18,19 +17,23 @@ from shardbook.model.record import Record
 
 
 def rematerializations(record: Record) -> Iterator[Draft]:
-    for seen in record.observed(FullCopyWarning):
-        size = None
-        if array := re.search(r"= [a-z]+(\d+)\w*\[([\d,]*)\]", seen.text):
-            size = math.prod(map(int, re.findall(r"\d+", array[2]))) * int(array[1]) // 8
+    warnings = record.observed(FullCopyWarning)
+    for group in grouped(warnings, lambda seen: (seen.source, seen.before and seen.before.shape)):
+        seen = next((each for each in group if each.remedies), group[0])
+        what, way = seen.name or "an array", "between two shardings"
+        if seen.before and seen.after:
+            what += f" ({array_type(seen.before.dtype, seen.before.shape)})"
+            way = f"from {placement(seen.before)} to {placement(seen.after)}"
         yield Draft(
             seen.name,
             seen.source.line,
-            f"XLA warns of an involuntary full rematerialization of {seen.name or 'an array'} on "
-            f"{seen.source.where}: it found no direct way between two shardings, so it copies the "
-            "whole array to every device and splits it again.",
-            "Change the layout in steps that each move one axis, with a with_sharding_constraint "
-            "after each, or give the array the later sharding from the start.",
-            size,
+            f"XLA copies all of {what} to every device on {seen.source.where}, only to split it "
+            "again.",
+            f"It found no direct way {way}, and warns of an involuntary full rematerialization. "
+            "It has one when a step moves a single axis.",
+            cost_bytes=seen.before.nbytes if seen.before else None,
+            evidence=[f"XLA says: {each.summary}" for each in group],
+            remedies=seen.remedies,
         )
 
 
@@ -44,15 +47,15 @@ def refusals(record: Record) -> Iterator[Draft]:
                 "Run the ragged all-to-all on a smaller slice, or pad the slices and use "
                 "all_to_all."
             )
-        message = f"The compiler for {seen.target} refuses this program. It says: {seen.summary}"
-        yield Draft("", seen.source.line, message, fix)
+        headline = f"The compiler for {seen.target} refuses this program."
+        yield Draft("", seen.source.line, headline, f"It says: {seen.summary}", fix)
     for mixed in record.observed(MixedOffsets):
         listed = ", ".join(f"{name} {dtype}" for name, dtype in zip(ARRAY_NAMES, mixed.dtypes))
         yield Draft(
             mixed.name,
             mixed.source.line,
-            f"The TPU compiler refuses a ragged all-to-all whose offsets and sizes differ in "
-            f"dtype, as on {mixed.source.where}: {listed}.",
+            f"The TPU compiler refuses the ragged all-to-all on {mixed.source.where}.",
+            f"Its offsets and sizes differ in dtype: {listed}.",
             'Cast all four with .astype("int32").',
             in_doubt=True,
         )
@@ -63,7 +66,7 @@ def unreadable(record: Record) -> Iterator[Draft]:
         yield Draft(
             "",
             None,
-            f"The compiled program's text could not be read ({seen.problem}), so its collectives "
-            "are unknown. The results are not affected.",
+            "The collectives are unknown. The results are not affected.",
+            f"The compiled program's text could not be read ({seen.problem}).",
             "Read it with jax.jit(f).lower(*args).compile().as_text().",
         )

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
+from shardbook.model.changes import Remedy
 from shardbook.model.layout import Layout
-from shardbook.model.record import Value
+from shardbook.model.record import CODE_INDENT, Collective, Value
+from shardbook.model.units import format_axes, format_bytes
 
 T = TypeVar("T")
 
@@ -15,13 +18,25 @@ T = TypeVar("T")
 class Draft(NamedTuple):
     name: str
     line: int | None
-    message: str
-    fix: str
+    headline: str
+    cause: str = ""
+    fix: str = ""
+    """Its indented lines are code. A finding about cost has ``remedies`` to try in its place."""
     cost_bytes: int | None = None
+    evidence: Sequence[str] = ()
+    remedies: Sequence[Remedy] = ()
     deliberate: bool = False
     """It is often done on purpose, and so is only a note."""
     in_doubt: bool = False
     """It may not be so on the target, and so is only a warning."""
+
+    @property
+    def message(self) -> str:
+        return f"{self.headline}\n{self.cause}".rstrip()
+
+
+def with_code(sentence: str, *code: str) -> str:
+    return "\n".join([sentence, *(textwrap.indent(lines, CODE_INDENT) for lines in code)])
 
 
 def grouped(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
@@ -33,3 +48,16 @@ def grouped(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
 
 def placed(values: Iterable[Value]) -> list[tuple[Value, Layout]]:
     return [(value, value.layout) for value in values if value.layout and value.layout.mesh]
+
+
+def sent_by(collectives: Iterable[Collective]) -> int:
+    return sum(collective.total_bytes for collective in collectives)
+
+
+def listed(collectives: Iterable[Collective]) -> list[str]:
+    """As evidence, the costliest first."""
+    return [
+        f"{c.kind} of {c.name or 'an array'} over {format_axes(c.axes)} on {c.source.where}: "
+        f"{format_bytes(c.total_bytes)} sent"
+        for c in sorted(collectives, key=lambda c: (-c.total_bytes, c.source.line or 0, c.name))
+    ]

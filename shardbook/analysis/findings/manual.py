@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from shardbook.analysis.findings.draft import Draft
+from shardbook.analysis.findings.draft import Draft, placed, with_code
+from shardbook.model.layout import Layout
 from shardbook.model.notation import axes_as_python
 from shardbook.model.observations import (
     Divergence,
     GradientSum,
+    OddCollective,
     SharedKey,
 )
 from shardbook.model.record import Record
-from shardbook.model.units import format_axes
+from shardbook.model.units import format_axes, some_of
 
 
 def same_keys(record: Record) -> Iterator[Draft]:
@@ -22,24 +24,89 @@ def same_keys(record: Record) -> Iterator[Draft]:
             seen.source.line,
             f"Every device along {format_axes(seen.axes)} draws the same random numbers on "
             f"{seen.source.where}, for different data.",
-            "Give each its own key: "
-            f"jax.random.fold_in(key, jax.lax.axis_index({axes_as_python(seen.axes)})).",
+            "They all have the same key.",
+            with_code(
+                "Give each its own key:",
+                f"key = jax.random.fold_in(key, jax.lax.axis_index({axes_as_python(seen.axes)}))",
+            ),
         )
 
 
 def hidden_psums(record: Record) -> Iterator[Draft]:
     for seen in record.observed(GradientSum):
         along = format_axes(seen.axes)
+        own = with_code(
+            "For each device's own gradient, pass this for the parameter w:", seen.how_to_vary
+        )
+        mean = with_code(
+            "For the mean, return this from the function:",
+            f"jax.lax.pmean(loss, {axes_as_python(seen.axes)})",
+        )
         yield Draft(
             seen.name,
             seen.source.line,
-            f"grad summed over {along} on {seen.source.where}: the parameter is the same "
-            f"along {along}, but the loss is not. Each device gets the sum of all devices' "
-            "gradients, so per-example gradients mix, and a pmean afterwards is too large.",
-            f"For each device's own gradient, pass {seen.how_to_vary} for the parameter w. For the "
-            f"mean, take jax.lax.pmean(loss, {axes_as_python(seen.axes)}) inside the function.",
+            f"grad summed over {along} on {seen.source.where}.",
+            f"The parameter is the same along {along}, but the loss is not. Each device gets the "
+            "sum of all devices' gradients, so per-example gradients mix, and a pmean afterwards "
+            "is too large.",
+            f"{own}\n{mean}",
             seen.nbytes,
         )
+
+
+def _tiled_sum(record: Record, seen: OddCollective) -> tuple[str, str, str]:
+    along, name = format_axes(seen.axes), seen.name or "the result"
+    outputs = [x for value, x in placed(record.with_role("output")) if value.name == seen.name]
+
+    def rows(layout: Layout) -> set[int]:
+        return {n for n, axes in zip(layout.shape, layout.spec or ()) if set(axes) & {*seen.axes}}
+
+    alike = [
+        value.variable
+        for value, layout in placed(record.with_role("input"))
+        if any(rows(layout) & rows(output) for output in outputs)
+    ]
+    names = some_of([*alike, name], most=6) if alike else f"the rows' arrays and of {name}"
+    return (
+        f"{name} is summed over {along} on {seen.source.where} and also split over it, so it is "
+        f"{seen.size} copies of one sum.",
+        "psum adds the devices' blocks element by element. If each device holds different rows, "
+        "such as its own tokens, then unrelated rows are added.",
+        f"To give every device the same rows, take {along} out of the specs of {names}. If the "
+        f"sum is meant, take {along} out of the spec of {name} alone, or use jax.lax.psum_scatter.",
+    )
+
+
+def _odd_operand(seen: OddCollective) -> tuple[str, str, str]:
+    along, name, where = format_axes(seen.axes), seen.name or "its operand", seen.source.where
+    same = f"{name} is the same on every device along {along}"
+    split = f"or split its data over {along} in the spec, so that the devices hold different parts."
+    if seen.cause == "copies":
+        return (
+            f"{seen.collective} on {where} adds {seen.size} copies of one value.",
+            f"{same}, so the result is {seen.size} times too large if a total was meant.",
+            f"Drop the sum over {along}, {split}",
+        )
+    if seen.cause == "permute":
+        return (
+            f"{seen.collective} on {where} moves data and changes nothing.",
+            f"{same}.",
+            f"Drop it, {split}",
+        )
+    effect = "is needless" if seen.cause == "backward" else f"multiplies by {seen.size}"
+    return (
+        f"The backward pass of {where} has a psum over {along} that {effect}.",
+        f"With check_vma=False, JAX cannot know that the cotangent is the same along {along}, so "
+        "it makes the transpose of a psum another psum.",
+        "Drop check_vma=False, or --no-check-vma.",
+    )
+
+
+def suspect_collectives(record: Record) -> Iterator[Draft]:
+    for seen in record.observed(OddCollective):
+        words = _tiled_sum(record, seen) if seen.cause == "tiled" else _odd_operand(seen)
+        if seen.size > 1:
+            yield Draft(seen.name, seen.source.line, *words, seen.nbytes)
 
 
 def divergent_collectives(record: Record) -> Iterator[Draft]:
@@ -53,8 +120,12 @@ def divergence_in_words(seen: Divergence) -> Draft:
         seen.source.line,
         f"{seen.collective} over {format_axes(seen.axes)} on {seen.source.where} is inside a "
         f"{construct} ({seen.branch.where}) whose predicate can differ along "
-        f"{format_axes(seen.differing)}. Devices that reach it would wait for those that "
-        "do not, and XLA would then abort the process.",
-        f"Move the {seen.collective} outside and choose with jnp.where, or make the devices agree: "
-        f"jax.lax.pmax(predicate.astype(int), {axes_as_python(seen.differing)}) > 0.",
+        f"{format_axes(seen.differing)}.",
+        "Devices that reach it would wait for those that do not, and XLA would then abort the "
+        "process.",
+        with_code(
+            f"Move the {seen.collective} outside and choose with jnp.where, or make the devices "
+            "agree:",
+            f"jax.lax.pmax(predicate.astype(int), {axes_as_python(seen.differing)}) > 0",
+        ),
     )

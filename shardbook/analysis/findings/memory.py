@@ -5,13 +5,19 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from shardbook.analysis import capacity
 from shardbook.analysis.findings.draft import Draft, placed
+from shardbook.analysis.findings.replicas import respecified, ways_to_split
+from shardbook.model.changes import Donate, Remedy
+from shardbook.model.layout import axes_in
 from shardbook.model.notation import array_type, variable_of
+from shardbook.model.observations import Donations
 from shardbook.model.record import Buffer, Memory, Record
 from shardbook.model.units import format_axes, format_bytes, some_of
 
+_GENERAL_ADVICE = "Split the largest arrays, donate the state, or use jax.checkpoint."
 _MOST_CULPRITS = 3
 _WORTH_A_REMEDY = 0.1
 """The least share of the peak."""
@@ -30,7 +36,13 @@ def _in_words(buffer: Buffer) -> str:
     return f"{what} ({buffer.category}, {format_bytes(buffer.nbytes)})"
 
 
-def _donation(record: Record, memory: Memory) -> tuple[int, str]:
+class _Advice(NamedTuple):
+    nbytes: int
+    text: str
+    remedy: Remedy = ()
+
+
+def _donation(record: Record, memory: Memory) -> _Advice:
     """An output can take the place of an argument of the same type."""
     held = {b.name: b for b in memory.peak if b.category == "argument"}
     replaces = {value.name: value.state_of for value in record.with_role("output")}
@@ -47,23 +59,33 @@ def _donation(record: Record, memory: Memory) -> tuple[int, str]:
         elif spare.get(kind) and not memory.aliased:
             donors.append(spare[kind].pop())
     saved, names = sum(b.nbytes for b in donors), some_of(variable_of(b.name) for b in donors)
-    return saved, (
+    text = (
         f"Donate {names} with jax.jit's donate_argnums, so that the outputs reuse up to "
         f"{format_bytes(saved)}."
     )
+    variables = dict.fromkeys(variable_of(b.name) for b in donors if record.observed(Donations))
+    return _Advice(saved, text, tuple(map(Donate, variables)))
 
 
-def _splitting(record: Record, largest: Buffer) -> str:
-    ends = placed([*record.with_role("input"), *record.with_role("output")])
+def _splitting(record: Record, largest: Buffer, nbytes: int) -> _Advice:
+    inputs = placed(record.with_role("input"))
+    ends = [*inputs, *placed(record.with_role("output"))]
     layout = next((layout for value, layout in ends if value.name == largest.name), None)
-    used = {axis for axes in layout.spec or () for axis in axes} if layout else set()
+    used = axes_in(layout.spec) if layout else []
     unused = [axis for axis, size in record.mesh.shape.items() if size > 1 and axis not in used]
-    if layout and layout.spec is not None and unused:
-        return f"Split {largest.name} over {format_axes(unused)}, along which it is now copied."
-    return f"Split {variable_of(largest.name)} over more chips."
+    if not (layout and layout.spec is not None and unused):
+        return _Advice(nbytes, f"Split {variable_of(largest.name)} over more chips.")
+    specs = {
+        value.name: spec
+        for value, its in inputs
+        if (its.shape, its.spec) == (layout.shape, layout.spec) and value.requested is None
+        for spec in ways_to_split(its, unused, record.mesh)[-1:]
+    }
+    text = f"Split {largest.name} over {format_axes(unused)}, along which it is now copied."
+    return _Advice(nbytes, text, respecified(record, specs))
 
 
-def _remedies(record: Record, memory: Memory) -> list[str]:
+def _advice(record: Record, memory: Memory) -> list[_Advice]:
     """The one for the most memory first."""
     sizes: Counter[str] = Counter()
     largest: dict[str, Buffer] = {}
@@ -77,8 +99,8 @@ def _remedies(record: Record, memory: Memory) -> list[str]:
     options = [_donation(record, memory)]
     if end := largest.get("argument") or largest.get("output"):
         end = max(end, largest.get("output", end), key=lambda buffer: buffer.nbytes)
-        held = sizes["argument"] + sizes["output"] - options[0][0]
-        options.append((held, _splitting(record, end)))
+        held = sizes["argument"] + sizes["output"] - options[0].nbytes
+        options.append(_splitting(record, end, held))
     advice = {
         "saved": "Wrap the layer at {where} in jax.checkpoint, or save less in it: {size} is kept "
         "for the backward pass.",
@@ -90,9 +112,9 @@ def _remedies(record: Record, memory: Memory) -> list[str]:
     for category, text in advice.items():
         if category in largest:
             where, size = largest[category].source.where, format_bytes(sizes[category])
-            options.append((sizes[category], text.format(where=where, size=size)))
-    options.sort(key=lambda option: -option[0])
-    return [text for size, text in options if size >= _WORTH_A_REMEDY * memory.total]
+            options.append(_Advice(sizes[category], text.format(where=where, size=size)))
+    options.sort(key=lambda option: -option.nbytes)
+    return [option for option in options if option.nbytes >= _WORTH_A_REMEDY * memory.total]
 
 
 def does_not_fit(record: Record) -> Iterator[Draft]:
@@ -116,19 +138,16 @@ def does_not_fit(record: Record) -> Iterator[Draft]:
         f"{format_bytes(target.capacity)}."
     )
     culprits = [b for b in (memory.peak if memory else ()) if b.category != "overhead"]
-    if memory and culprits:
-        named = "; ".join(map(_in_words, culprits[:_MOST_CULPRITS]))
-        message, remedies = (
-            f"{message} The largest at the peak: {named}.",
-            _remedies(record, memory),
-        )
-    else:
-        remedies = []
+    advice = _advice(record, memory) if memory and culprits else []
+    named = "; ".join(map(_in_words, culprits[:_MOST_CULPRITS]))
+    ideas = " ".join(each.text for each in advice)
     yield Draft(
         culprits[0].name if culprits else "",
         culprits[0].source.line if culprits else None,
         message,
-        " ".join(remedies) or "Split the largest arrays, donate the state, or use jax.checkpoint.",
+        f"The largest at the peak: {named}." if named else "",
+        f"(Not tried.) {ideas or _GENERAL_ADVICE}",
         needed,
+        remedies=[each.remedy for each in advice if each.remedy],
         in_doubt=bool(memory and memory.fits is None and not refused),
     )

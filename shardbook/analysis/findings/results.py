@@ -4,14 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from shardbook.analysis.findings.draft import Draft
+from shardbook.analysis.findings.draft import Draft, with_code
 from shardbook.model.observations import (
     Difference,
     DifferingCopies,
+    FickleDraw,
     Omission,
 )
 from shardbook.model.record import Record
 from shardbook.model.units import format_axes
+
+_THREEFRY = with_code(
+    "Use the default generator:", "key = jax.random.key(seed, impl='threefry2x32')"
+)
+_FICKLE = {
+    "vmap": (
+        "Under vmap, the rbg generators draw everything from the first key, and each device has "
+        "another first key.",
+        _THREEFRY,
+    ),
+    "unsafe": (
+        "With xla_tpu_spmd_rng_bit_generator_unsafe, each device draws its own block of an rbg "
+        "generator's numbers.",
+        _THREEFRY,
+    ),
+    "unpartitionable": (
+        "jax_threefry_partitionable is off, so JAX does not promise the same numbers on another "
+        "mesh, and every device may draw them all.",
+        with_code("Turn it on:", "jax.config.update('jax_threefry_partitionable', True)"),
+    ),
+}
 
 
 def differing_replicas(record: Record) -> Iterator[Draft]:
@@ -21,7 +43,8 @@ def differing_replicas(record: Record) -> Iterator[Draft]:
             seen.name,
             seen.source.line,
             f"{seen.name} is called replicated along {along}, but devices {first} and {second} "
-            "hold different values. Reading it gives only one of them.",
+            "hold different values.",
+            "Reading it gives only one of them.",
             f"Split it over {along} in its spec to keep them all, or combine them with "
             "jax.lax.pmean.",
             seen.nbytes,
@@ -34,12 +57,24 @@ def mismatches(record: Record) -> Iterator[Draft]:
             seen.name,
             seen.source.line,
             f"{seen.name} differs from the same cell on one device in {seen.count:,} of "
-            f"{seen.size:,} elements. At {list(seen.index)} it is {seen.got}, not {seen.expected}.",
+            f"{seen.size:,} elements.",
+            f"At {list(seen.index)} it is {seen.got}, not {seen.expected}.",
             "Look for code that depends on the mesh: a per-block reduction that lacks its psum, "
             "or jax_threefry_partitionable turned off.",
+        )
+    for draw in record.observed(FickleDraw):
+        yield Draft(
+            draw.name,
+            draw.source.line,
+            f"The random numbers on {draw.source.where} depend on how the array is split.",
+            *_FICKLE[draw.cause],
+            deliberate=draw.cause == "unpartitionable",
+            in_doubt=True,
         )
 
 
 def omissions(record: Record) -> Iterator[Draft]:
     for seen in record.observed(Omission):
-        yield Draft("", None, str(seen), "None is needed for the results, which are not affected.")
+        yield Draft(
+            "", None, str(seen), fix="None is needed for the results, which are not affected."
+        )

@@ -2,119 +2,125 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from shardbook.analysis.findings.draft import Draft, grouped, placed
-from shardbook.analysis.findings.shardings import is_unhonoured
+from shardbook.analysis.findings import splits
+from shardbook.analysis.findings.draft import Draft, grouped, listed, sent_by
+from shardbook.analysis.findings.replicas import is_unhonoured
 from shardbook.model.notation import variable_of
+from shardbook.model.observations import ForcedMove, FullCopyWarning
 from shardbook.model.record import Collective, Record
 from shardbook.model.units import format_axes, format_bytes, plural, some_of
 
-_ASKS = ("output", "sharding_constraint", "reshard", "device_put")
-_MATMULS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
+_ASKS = ("sharding_constraint", "reshard", "device_put")
+_OFTEN_DELIBERATE = ("batch", "matmul", "asked", "returned")
 
 
-def _total(collectives: Iterable[Collective]) -> int:
-    return sum(collective.total_bytes for collective in collectives)
+class _Added(NamedTuple):
+    collective: Collective
+    cause: str
+    move: ForcedMove | None
 
 
-def _fsdp_gathers(record: Record, gathers: list[Collective]) -> list[Collective]:
-    """Those that follow from sharded weights. The compiler may gather activations instead."""
-    inputs = {value.name: (value, layout) for value, layout in placed(record.with_role("input"))}
-    weights = [c for c in gathers if c.name in inputs and c.consumer in _MATMULS]
-    several = len({c.name for c in weights}) > 1
-    repeated = any(c.in_loop or c.name != variable_of(c.name) for c in weights)
-    # The plainest sign: one axis splits both a pytree's matrices and another argument's rows.
-    in_trees = {
-        (value.variable, axis)
-        for value, layout in inputs.values()
-        if value.name != value.variable and len(layout.shape) > 1
-        for axes in layout.spec or ()
-        for axis in axes
-    }
-    rows = {(v.variable, axis) for v, x in inputs.values() for axis in (x.spec or [()])[0]}
-    shared = any(
-        axis == other and tree != batch for tree, axis in in_trees for batch, other in rows
-    )
-    if not (several or repeated or (shared and record.flops)):
-        return []
+def _unexplained(record: Record) -> list[_Added]:
+    """The compiler's collectives, without those that are another finding's to explain."""
+    repeats = splits.repeating(record)
+    taken = {number for seen in repeats for number in seen.collectives}
+    copied = {seen.before.shape for seen in record.observed(FullCopyWarning) if seen.before}
+    unhonoured = {value.line for value in record.values if is_unhonoured(value)}
+    unasked = {v.line for v in record.with_role("output") if v.requested is None}
+    asked = {v.name for v in record.with_role("output") if v.requested is not None}
+    moves = {move.number: move for move in record.observed(ForcedMove)}
+
+    def cause(c: Collective, move: ForcedMove | None) -> str:
+        if move:
+            return "matmul" if move.cause == "batch" and repeats else move.cause
+        if c.consumer == "output":
+            return "returned" if c.source.line in unasked and c.name not in asked else "asked"
+        if c.consumer == "shard_map":
+            return "unlisted" if record.title == "%%shard_map" else "asked"
+        return "asked" if c.consumer in _ASKS else "unknown"
+
     return [
-        c
-        for c in gathers
-        if c.consumer in _MATMULS or c.backward or not c.name or c.name != variable_of(c.name)
+        _Added(c, cause(c, moves.get(number)), moves.get(number))
+        for number, c in enumerate(record.collectives)
+        if not (c.written or c.inserted or number in taken)
+        and not (c.whole and c.shape in copied)
+        and not (c.consumer in ("output", *_ASKS) and c.source.line in unhonoured)
     ]
+
+
+def _why_gathered(added: _Added) -> str:
+    move, along = added.move, format_axes(added.collective.axes)
+    operation = move.operation if move else added.collective.consumer
+    if added.cause == "operation" and move and move.dim is not None:
+        return f"{operation} works along dimension {move.dim}, which is split, and needs all of it."
+    return {
+        "batch": "These are weights, gathered over the axis that splits the batch, and no work is "
+        "repeated. FSDP does this on purpose.",
+        "matmul": f"The operands of a product are split over {along} in ways that do not meet, so "
+        "one of them is gathered.",
+        "opaque": f"{operation} is an opaque call: the compiler cannot split it, so it hands it "
+        "whole arrays. Under shard_map it would get one device's block.",
+        "loop": "A loop steps along the dimension that is split, and every device takes each step.",
+        "asked": f"A spec asks for it without {along}.",
+        "returned": "No spec asks for that. The compiler chose to return it whole.",
+        "unlisted": "It has no spec on the magic line, so the body sees all of it.",
+    }.get(added.cause, f"The compiler has no way to do {operation or 'this line'} block by block.")
 
 
 def full_gathers(record: Record) -> Iterator[Draft]:
-    gathers = [
-        c for c in record.collectives if c.kind == "all-gather" and c.whole and not c.written
-    ]
-    # The gather behind a constraint that was not honoured is that finding's to explain.
-    explained = {value.line for value in record.values if is_unhonoured(value)}
-    gathers = [c for c in gathers if not (c.consumer in _ASKS and c.source.line in explained)]
-    noted = _fsdp_gathers(record, gathers)
-    gathers = [c for c in gathers if c not in noted]
-    if noted:
-        first = next((c for c in noted if c.name), noted[0])
+    def kind(added: _Added) -> object:
+        is_routine = added.cause in ("batch", "matmul")
+        return added.cause, is_routine or variable_of(added.collective.name)
+
+    whole = [added for added in _unexplained(record) if added.collective.whole]
+    for group in grouped(whole, kind):
+        group.sort(key=lambda added: (not added.collective.name, -added.collective.total_bytes))
+        (first, cause, move), gathers = group[0], [added.collective for added in group]
+        what = some_of(c.name for c in gathers if c.name) or plural(len(group), "unnamed array")
+        places = some_of((c.source.where for c in gathers), most=1)
         yield Draft(
-            variable_of(first.name),
+            variable_of(first.name) if cause == "batch" else first.name,
             first.source.line,
-            f"{some_of(c.name for c in noted if c.name) or 'Arrays'}: gathered whole where used, "
-            f"as FSDP does on purpose ({plural(len(noted), 'all-gather')}, "
-            f"{format_bytes(_total(noted))} sent per device).",
-            "If this is not FSDP, split the weights along a dimension that their matmul keeps.",
-            _total(noted),
-            deliberate=True,
-        )
-    for group in grouped(gathers, lambda c: (variable_of(c.name), c.consumer in _ASKS)):
-        first = max(group, key=lambda c: c.total_bytes)
-        asked = first.consumer in _ASKS
-        what = some_of(c.name for c in group) if first.name else plural(len(group), "unnamed array")
-        fix = (
-            "Split it along a dimension that this line leaves alone, or rewrite the line in a "
-            "form that works block by block, such as jnp.where with a mask."
-        )
-        if asked:
-            fix = f"Keep {format_axes(first.axes)} in that spec if no device needs all of it."
-        elif first.consumer == "shard_map":
-            fix = (
-                "Give it a spec in the signature (or in_specs), so that each device sees its block."
-            )
-        yield Draft(
-            first.name,
-            first.source.line,
-            f"The compiler gathers {what} whole over {format_axes(first.axes)} for "
-            f"{first.source.where}{', as its spec asks' if asked else ''}: every device holds all "
-            f"{format_bytes(first.result_bytes)}, and sends {format_bytes(_total(group))}.",
-            fix,
-            _total(group),
-            deliberate=asked,
+            f"The compiler gathers {what} whole over {format_axes(first.axes)} for {places}, and "
+            f"each device sends {format_bytes(sent_by(gathers))}.",
+            _why_gathered(group[0]),
+            cost_bytes=sent_by(gathers),
+            evidence=listed(gathers) if len(gathers) > 1 else (),
+            remedies=move.remedies if move else (),
+            deliberate=cause in _OFTEN_DELIBERATE,
         )
 
 
 def loops(record: Record) -> Iterator[Draft]:
-    added = [c for c in record.collectives if not c.written and not c.inserted]
-    inside = [c for c in added if c.in_loop and c.count != 1]
+    inside = [
+        added
+        for added in _unexplained(record)
+        if added.collective.in_loop and added.collective.count != 1 and not added.collective.whole
+    ]
     # The compiler's own order changes between versions.
-    inside.sort(key=lambda c: (-(c.bytes_sent or 0), c.source.line or 0, c.kind, c.axes))
-    for group in grouped(inside, lambda c: c.count is None):
-        first, each = group[0], sum(c.bytes_sent or 0 for c in group)
-        open_ended = first.count is None
-        what = some_of(f"{c.kind} over {format_axes(c.axes)}" for c in group)
+    inside.sort(
+        key=lambda x: (-(x[0].bytes_sent or 0), x[0].source.line or 0, x[0].kind, x[0].axes)
+    )
+    for group in grouped(inside, lambda added: added.cause == "lockstep"):
+        (first, cause, move), collectives = group[0], [added.collective for added in group]
+        what = some_of(f"{c.kind} over {format_axes(c.axes)}" for c in collectives)
+        each = format_bytes(sum(c.bytes_sent or 0 for c in collectives))
+        why = f"It adds {what}, {each} per device each time. Split layers and solvers need that."
+        if cause == "lockstep":
+            why = (
+                f"Under vmap, a while loop goes on until every example is done. The {what} asks "
+                "whether any is not, so all devices wait for the slowest."
+            )
         yield Draft(
             first.name,
             first.source.line,
-            f"The compiler communicates on every iteration of a loop: {what} "
-            f"({some_of(c.source.where for c in group)}), {format_bytes(each)} per device "
-            "each time."
-            + (
-                " All devices wait for the slowest."
-                if open_ended
-                else " That is usual for scanned layers."
-            ),
-            "Run the loop inside shard_map, so that each device loops on its own."
-            if open_ended
-            else "Reshard once before the loop, or keep partial results and combine them after it.",
-            _total(group),
-            deliberate=not open_ended,
+            "The compiler communicates on every iteration of a loop, on "
+            f"{some_of(c.source.where for c in collectives)}.",
+            why,
+            cost_bytes=sent_by(collectives),
+            remedies=move.remedies if move and cause == "lockstep" else (),
+            deliberate=cause != "lockstep",
         )

@@ -80,7 +80,7 @@ class BoundCell:
         def constant(value: Array) -> Input:
             """An array that a closure or an object held is an argument like any other."""
             if not isinstance(value, jax.Array | jax.Ref):
-                return Input.constant(value)
+                return Input.constant(value, self.variables.behind_python().name_of(value))
             spec = specs.own_spec(Leaf("captured", (), value), mesh, strict=False)
             names = (leaf.name for leaf in self.variables.skeleton.kept if leaf.value is value)
             name = next(names, None) or next(captured)

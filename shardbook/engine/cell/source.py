@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from jax.sharding import Mesh
@@ -28,6 +28,8 @@ class Cell:
     """None without ``->``."""
     manual: tuple[str, ...] | None = None
     check_vma: bool = True
+    typed: dict[tuple[str, str], str] = field(default_factory=dict)
+    """The text of each ``input``, ``output`` and ``option`` on the magic line, by its name."""
 
     def manual_axes(self, mesh: Mesh) -> frozenset[str]:
         return frozenset((self.manual or mesh.axis_names) if self.kind == "shard_map" else ())

@@ -7,6 +7,7 @@ import os
 import re
 import tempfile
 import uuid
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
@@ -140,7 +141,8 @@ class Variant:
     def compile(self, *, inspect: bool) -> Compiled:
         """For the program's own devices. With ``inspect``, the intermediate texts are kept."""
         program = self.program
-        with program.in_mesh():
+        with program.in_mesh(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Some donated buffers")  # A finding says which.
             lowered = self.jitted.lower(*program.abstract_arguments())
         first = program.mesh.devices.flat[0] if program.mesh else jax.devices()[0]
         devices = *(item.sharding for item in program.inputs), program.mesh, jax.devices()[0]
@@ -228,9 +230,9 @@ def _compile(
     with tempfile.TemporaryDirectory(prefix="shardbook-") as folder:
         if dumps:
             options = {**options, **_DUMP_OPTIONS, "xla_dump_to": folder}
-        with native_log.captured("(?i)involuntary full remat") as warnings:
+        with native_log.captured("(?i)involuntary full remat") as said:
             executable = lowered.compile(compiler_options=options or None)
-        return _with_dumps(Binary(executable, switchboard, warnings=tuple(warnings)), Path(folder))
+        return _with_dumps(Binary(executable, switchboard, warnings=tuple(said)), Path(folder))
 
 
 def _with_dumps(binary: Binary, folder: Path) -> Binary:

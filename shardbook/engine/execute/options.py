@@ -17,6 +17,7 @@ class Options:
     previews: bool = True
     allow_divergent: bool = False
     ignore: frozenset[str] = frozenset()
+    trials: bool = True
     progress: Callable[[str], AbstractContextManager[Any]] = lambda _: nullcontext()
     """Wraps slow work, which the text describes."""
     how_to_plan: str = "Pass ShapeDtypeStructs"
@@ -26,3 +27,8 @@ class Options:
     @property
     def runs(self) -> bool:
         return not self.plan and self.target is None
+
+    @property
+    def tries_fixes(self) -> bool:
+        """A target's compiler can take minutes, so its trials wait until they are asked for."""
+        return self.trials and self.target is None

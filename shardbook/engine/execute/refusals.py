@@ -81,8 +81,7 @@ def require_kernels_per_device(program: Program) -> None:
     if not program.mesh or program.mesh.size == 1:
         return
     for site in program.sites.all:
-        is_manual = any(outer.primitive == "shard_map" for outer in site.lineage())
-        if kernels.needs_its_hardware(site.equation) and not is_manual:
+        if kernels.needs_its_hardware(site.equation) and not site.is_manual:
             raise ShardbookError(
                 f"The Pallas kernel {kernels.name_of(site.equation)} on {site.source.where} cannot "
                 "be split between devices by the compiler.\nCall it inside jax.shard_map."
@@ -94,7 +93,7 @@ def require_agreement(hazards: Hazards, options: Options) -> None:
     if hazards.divergences and not options.allow_divergent:
         said = divergence_in_words(hazards.divergences[0])
         raise ShardbookError(
-            f"{said.message}\n{said.fix}\nTo run it anyway, {options.how_to_insist}."
+            f"{said.headline} {said.cause}\n{said.fix}\nTo run it anyway, {options.how_to_insist}."
         )
 
 

@@ -26,6 +26,7 @@ from shardbook.engine.interop.aliases import (
     Jaxpr,
     Jitted,
     LoweringContext,
+    Var,
 )
 from shardbook.engine.reflect import code_files
 
@@ -53,6 +54,8 @@ COLLECTIVE_KINDS = {
 """Each primitive that waits for other devices, and what XLA calls it."""
 PRINT, INSPECTION, BUFFER_CALLBACK = "debug_print", "inspect_sharding", "buffer_callback"
 CALLBACKS = frozenset({PRINT, INSPECTION, "debug_callback", "pure_callback", "io_callback"})
+OPAQUE_CALLS = CALLBACKS | {BUFFER_CALLBACK, "ffi_call", "pallas_call"}
+"""The compiler cannot see what they do."""
 VARY, CHECKED_SUM = "pvary", "psum_invariant"
 """The cast to varying, and the sum that is its transpose."""
 RANDOM_BITS = "random_bits"
@@ -98,6 +101,12 @@ def with_equations(closed_or_open: Jaxpr, equations: list[Equation], effects: Ef
         inner = closed_or_open.jaxpr.replace(eqns=equations, effects=effects)
         return core.ClosedJaxpr(inner, closed_or_open.consts)
     return closed_or_open.replace(eqns=equations, effects=effects)
+
+
+def with_results(closed_or_open: Jaxpr, results: list[Var]) -> Jaxpr:
+    if core.ClosedJaxpr is not core.Jaxpr and isinstance(closed_or_open, core.ClosedJaxpr):
+        return core.ClosedJaxpr(with_results(closed_or_open.jaxpr, results), closed_or_open.consts)
+    return closed_or_open.replace(outvars=results)
 
 
 def constants_as_inputs(closed: Jaxpr) -> Jaxpr:
@@ -178,6 +187,10 @@ def is_transposed(equation: Equation) -> bool:
     return "transpose(" in scopes_of(equation)
 
 
+def is_batched(equation: Equation) -> bool:
+    return "vmap(" in scopes_of(equation)
+
+
 def is_recomputed(equation: Equation) -> bool:
     return "rematted_computation" in scopes_of(equation)
 
@@ -204,6 +217,11 @@ def frames(equation: Equation) -> Iterator[tuple[CodeType, int]]:
         if code.co_name in ("trace_to_jaxpr_dynamic", "trace_to_jaxpr"):
             return
         yield code, offset
+
+
+def frames_outside_vmap(equation: Equation) -> list[tuple[CodeType, int]]:
+    outermost_first = list(frames(equation))[::-1]
+    return list(itertools.takewhile(lambda x: x[0].co_name != "vmap_f", outermost_first))[::-1]
 
 
 def line_at(equation: Equation, code: CodeType, offset: int) -> int:

@@ -172,6 +172,12 @@ def layout_of(leaf: Array, mesh: MeshInfo | None = None) -> Layout:
     return unplaced(np.asarray(leaf), "in host memory, on no device")
 
 
+def whereabouts(value: Array) -> Layout:
+    """Of an argument, which may be a Python scalar, before JAX has placed it."""
+    typed = unplaced(jax.typeof(value), layout_of(value).whereabouts)
+    return layout_of(value) if isinstance(value, jax.Array) else typed
+
+
 def abstract(value: Array, sharding: Sharding | None = None) -> jax.ShapeDtypeStruct:
     aval = value if isinstance(value, jax.ShapeDtypeStruct) else jax.typeof(value)
     return jax.ShapeDtypeStruct(

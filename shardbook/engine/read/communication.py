@@ -33,8 +33,16 @@ def _upstream(found: hlo.Found) -> Iterator[Instruction]:
         operands = operands[0].operands if operands[0].opcode in _PLUMBING else []
 
 
+class Cause(NamedTuple):
+    site: Site | None
+    moved: Sequence[Var] = ()
+    """The variables that it may be carrying."""
+
+
 class Traffic(NamedTuple):
     collectives: list[Collective]
+    causes: dict[int, Cause]
+    """For those that the compiler added, by number."""
     runs: dict[Instruction, list[tuple[int, float]]]
     """For each early instruction: the collectives that it became, and how often they run for it."""
     results: dict[tuple[Instruction, int], Collective]
@@ -46,7 +54,7 @@ class Communication:
         self._program, self._mesh, self._final, self._early = program, mesh, final, early
 
     def read(self) -> Traffic:
-        described, runs, results = traffic = Traffic([], defaultdict(list), {})
+        described, causes, runs, results = traffic = Traffic([], {}, defaultdict(list), {})
         exchanges: set[Site] = set()
         twins = self._twins()
         for found in self._final.found:
@@ -54,7 +62,10 @@ class Communication:
             stage, early = (self._early, twin) if twin else (self._final, found)
             site = stage.site(early.instruction)
             if not site or site.primitive != "ragged_all_to_all":
-                described.append(self._describe(found, early, stage))
+                collective, cause = self._describe(found, early, stage)
+                if not (collective.written or collective.inserted):
+                    causes[len(described)] = cause
+                described.append(collective)
             elif site in exchanges:
                 continue  # However many collectives stand in for it, it is one.
             else:
@@ -140,7 +151,9 @@ class Communication:
             ),
         )
 
-    def _describe(self, found: hlo.Found, early: hlo.Found, stage: Stage) -> Collective:
+    def _describe(
+        self, found: hlo.Found, early: hlo.Found, stage: Stage
+    ) -> tuple[Collective, Cause]:
         groups, pairs = self._devices(found), ()
         axes = self._mesh.axes_spanned(groups)
         if found.kind == "collective-permute":
@@ -162,13 +175,13 @@ class Communication:
                 arrays = arrays[early.piece :: len(equation.invars)] or arrays
                 if arrays[-1].aval.size == shape.size:
                     shape = Shape(shape.element, tuple(arrays[-1].aval.shape))
-            name, whole = self._program.name_of(cause, *arrays), False
+            name, whole, moved = self._program.name_of(cause, *arrays), False, arrays
         else:
             cause, consumer = self._consumer(early, stage)
-            name, whole = self._moved_array(early, stage, cause)
+            name, whole, moved = self._moved_array(early, stage, cause)
         cause = cause or stage.nearest_site_above(early.instruction)
         fallback = self._program.sites.attribution.fallback
-        return Collective(
+        collective = Collective(
             found.kind,
             axes,
             groups,
@@ -188,6 +201,7 @@ class Communication:
             remark=_remark(found, own, kept_share),
             kept_share=kept_share,
         )
+        return collective, Cause(cause, moved)
 
     def _producer(self, found: hlo.Found, stage: Stage) -> Site | None:
         return next(filter(None, map(stage.own_site, _upstream(found))), None)
@@ -211,8 +225,10 @@ class Communication:
         site = own or self._producer(found, stage) or stage.site(found.instruction)
         return site, "output" if found.instruction.computation is stage.module.entry else ""
 
-    def _moved_array(self, found: hlo.Found, stage: Stage, cause: Site | None) -> tuple[str, bool]:
-        """Its name, and whether the result is all of it."""
+    def _moved_array(
+        self, found: hlo.Found, stage: Stage, cause: Site | None
+    ) -> tuple[str, bool, list[Var]]:
+        """Its name, whether the result is all of it, and the variables that it may be."""
         enclosing = set(cause.lineage()) if cause else set()
         sources: list[Var] = []
         maker = None
@@ -236,15 +252,15 @@ class Communication:
         whole = []
         if found.kind == "all-gather":
             width = max(map(len, found.groups or [()]))
-            pool = [*likely, *operands, *(cause.equation.outvars if cause else [])]
+            results = cause.equation.outvars if cause else []
+            alike = [v for v in results if getattr(v.aval, "ndim", 0) == len(found.shape.dims)]
+            pool = [*likely, *operands, *alike]
             pool = likely if likely and likely[0] in operands and sources else pool
             whole = [v for v in pool if _covers(found.shape, getattr(v.aval, "shape", ()), width)]
         # Between several candidates, no name is better than a wrong one.
-        names = {
-            self._program.name_of(maker if v in sources else cause, v)
-            for v in [v for v in likely if v in whole] or likely
-        }
-        return names.pop() if len(names) == 1 else "", bool(whole)
+        likely = [v for v in likely if v in whole] or likely
+        names = {self._program.name_of(maker if v in sources else cause, v) for v in likely}
+        return names.pop() if len(names) == 1 else "", bool(whole), likely
 
     @cached_property
     def _stacked(self) -> set[str]:
@@ -282,8 +298,8 @@ def _is_inserted(site: Site) -> bool:
 
 
 def _covers(result: Shape, shape: tuple[int, ...], devices: int) -> bool:
-    """Whether ``result`` is the whole of ``shape``, perhaps padded to divide over the devices."""
-    if len(result.dims) != len(shape):
+    """Whether ``result`` is the whole of ``shape``, perhaps transposed, or padded to divide."""
+    if len(result.dims) != len(shape) or sorted(result.dims) == sorted(shape):
         return result.size == math.prod(shape)
     return all(0 <= have - want < devices for have, want in zip(result.dims, shape))
 

@@ -14,7 +14,10 @@ from shardbook.engine.interop import layouts, previews
 from shardbook.engine.interop.accelerators import torus
 from shardbook.engine.interop.aliases import Var
 from shardbook.engine.read import differences, memory
+from shardbook.engine.read.causes import arguments
+from shardbook.engine.read.causes.reading import causes
 from shardbook.engine.read.communication import Communication, Traffic
+from shardbook.engine.read.propagation import Propagation
 from shardbook.engine.read.stage import Stage
 from shardbook.engine.read.temporaries import Temporaries
 from shardbook.engine.read.values import Values
@@ -22,10 +25,9 @@ from shardbook.engine.read.work import read_work
 from shardbook.hlo.buffers import aliased_outputs, read_assignment
 from shardbook.model.hardware import Target
 from shardbook.model.layout import Layout
-from shardbook.model.observations import FullCopyWarning, Observation, Omission, UnreadableText
+from shardbook.model.observations import Observation, Omission, UnreadableText
 from shardbook.model.omissions import attempting, problem_of
 from shardbook.model.record import Record
-from shardbook.model.source import Source
 from shardbook.model.work import total
 
 
@@ -55,6 +57,10 @@ class Reading:
         return Stage(text, self.program, len(self._mesh.devices))
 
     @cached_property
+    def propagation(self) -> Propagation:
+        return Propagation(self.program, self._mesh, self.binary.propagated if self.binary else "")
+
+    @cached_property
     def traffic(self) -> Traffic:
         return Communication(self.program, self._mesh, self.final, self.early).read()
 
@@ -76,8 +82,7 @@ def _values(record: Record, reading: Reading) -> Record:
         asked = [item.sharding for item in program.outputs]
         chosen_out = binary.executable.output_shardings if binary else asked
     outputs = [layout(v, s) if s else None for v, s in zip(program.jaxpr.outvars, chosen_out)]
-    propagated = binary.propagated if binary else ""
-    values = Values(program, backend.info, propagated, execution.hazards, execution.probe)
+    values = Values(program, backend.info, reading.propagation, execution.hazards, execution.probe)
     return replace(record, values=tuple(values.describe(inputs, outputs)))
 
 
@@ -135,14 +140,31 @@ def _replicas(record: Record, reading: Reading) -> Record:
     return record
 
 
-def _warnings(record: Record, reading: Reading) -> Record:
-    program, binary = reading.program, reading.binary
-    for text in binary.warnings if binary else ():
-        site = program.sites.named_in(text)
-        name = program.name_of(site, *site.equation.invars, *site.equation.outvars) if site else ""
-        source = site.source if site else Source()
-        record = _observing(record, FullCopyWarning(name, source, text=text))
-    return record
+def _causes(record: Record, reading: Reading) -> Record:
+    if not (record.compiled and reading.binary and record.mesh.axes and record.values):
+        return record
+    facts = reading.traffic, reading.early, reading.binary.warnings, reading.propagation
+    return _observing(record, *causes(reading.program, record, *facts))
+
+
+def _arguments(record: Record, reading: Reading) -> Record:
+    program = reading.program
+    if not record.compiled:
+        return record
+    record = _observing(record, *arguments.whole_constants(program, record))
+    if program.sites.attribution.only_in:
+        return record  # A cell places its own inputs, and cannot donate them.
+    retraces = list(arguments.retraces(program, record))
+    unplaced = {seen.name for seen in retraces if seen.cause == "off the mesh"}
+    moved = {x.name: layouts.whereabouts(x.value) for x in program.inputs if x.name in unplaced}
+    values = (
+        replace(value, layout=moved[value.name])
+        if value.role == "input" and value.name in moved
+        else value
+        for value in record.values
+    )
+    donations = arguments.donations(program, reading.final, reading.text)
+    return _observing(replace(record, values=tuple(values)), donations, *retraces)
 
 
 def priced(record: Record, target: Target) -> Record:
@@ -163,7 +185,8 @@ READERS = {
     "the work": _work,
     "the buffers": _buffers,
     "the comparison of replicas": _replicas,
-    "the compiler's warnings": _warnings,
+    "the causes of its costs": _causes,
+    "the fate of its arguments": _arguments,
     "the estimate": _estimate,
 }
 """Each adds one part to the record, in this order."""

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 
 from shardbook.engine.interop import internals, jaxprs, layouts
 from shardbook.engine.interop.aliases import Aval, Var
@@ -15,7 +16,7 @@ from shardbook.engine.trace.program import Program
 from shardbook.engine.trace.sites import Site
 from shardbook.hlo.devices import parse_sharding, split_tuple_sharding
 from shardbook.hlo.parse import Instruction, Shape, parse_module
-from shardbook.model.layout import Layout, Tiling
+from shardbook.model.layout import Layout, Spec, Tiling, match_spec
 from shardbook.model.mesh import MeshInfo
 
 _IDENTITIES = internals.IDENTITIES | {alike_p.name}
@@ -24,11 +25,15 @@ _CONTROL = frozenset({"scan", "while", "cond", "shard_map"})
 
 class Propagation:
     def __init__(self, program: Program, mesh: MeshInfo, text: str) -> None:
-        self._program, self._mesh = program, mesh
-        self._made_by: dict[Site, list[Instruction]] = defaultdict(list)
-        for instruction in parse_module(text).instructions():
-            if site := program.sites.named_in(instruction.op_name):
-                self._made_by[site].append(instruction)
+        self._program, self._mesh, self.text = program, mesh, text
+
+    @cached_property
+    def _made_by(self) -> dict[Site, list[Instruction]]:
+        found = defaultdict(list)
+        for instruction in parse_module(self.text).instructions():
+            if site := self._program.sites.named_in(instruction.op_name):
+                found[site].append(instruction)
+        return found
 
     def origin(self, variable: Var) -> tuple[Var, Site | None]:
         """The variable behind calls and identities, and the site that computes it."""
@@ -66,6 +71,11 @@ class Propagation:
             if not any(map(layout.same_placement, distinct)):
                 distinct.append(layout)
         return distinct
+
+    def spec_of(self, variable: Var, site: Site) -> Spec | None:
+        """Of one of the site's own results. None unless a single spec describes it."""
+        specs = {match_spec(tiling, self._mesh) for _, tiling in self._results(variable, site)}
+        return specs.pop() if len(specs) == 1 else None
 
     def _results(self, variable: Var, site: Site) -> Iterator[tuple[int | None, Tiling]]:
         """The arrays of the variable's type that the site's instructions hand to others."""

@@ -16,7 +16,7 @@ def groups_in(ragged_dot: Equation) -> int:
     return 1 if numbers.lhs_ragged_dimensions[0] in batch else ragged_dot.invars[2].aval.shape[-1]
 
 
-def _own_flops(equation: Equation) -> float:
+def own_flops(equation: Equation) -> float:
     name, params = equation.primitive.name, equation.params
     if name == kernels.KERNEL:
         return (kernels.declared_cost(equation) or (0, 0))[0]
@@ -43,7 +43,7 @@ def useful_flops(jaxpr: Jaxpr, mesh: MeshInfo) -> float:
             name, bodies, own = (
                 equation.primitive.name,
                 jaxprs.bodies(equation),
-                _own_flops(equation),
+                own_flops(equation),
             )
             if not (own or bodies) or internals.is_recomputed(equation):
                 continue

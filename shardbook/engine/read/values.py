@@ -30,16 +30,12 @@ class Values:
         self,
         program: Program,
         mesh: MeshInfo,
-        propagated: str,
+        propagation: Propagation,
         hazards: Hazards,
         probe: Probe | None,
     ) -> None:
         self._program, self._mesh, self._hazards, self._probe = program, mesh, hazards, probe
-        self._propagated = propagated
-
-    @cached_property
-    def _propagation(self) -> Propagation:
-        return Propagation(self._program, self._mesh, self._propagated)
+        self._propagation = propagation
 
     def describe(self, inputs: Sequence[Layout], outputs: Sequence[Layout | None]) -> list[Value]:
         program = self._program
@@ -48,9 +44,10 @@ class Values:
         for variable, layout, item in zip(program.jaxpr.outvars, outputs, program.outputs):
             if layout and jaxprs.is_variable(variable) and not item.asked:
                 self._known.setdefault(variable, layout)
+        asked = self._in_specs()
         listed = [
-            (variable, Value(item.name, "input", line, layout.dtype, layout.shape, layout))
-            for item, variable, layout in zip(program.inputs, program.input_variables, inputs)
+            (v, Value(item.name, "input", line, x.dtype, x.shape, x, requested=asked.get(v)))
+            for item, v, x in zip(program.inputs, program.input_variables, inputs)
         ]
         assigned = [(site.equation.invars[0], self._assigned(site)) for site in program.assignments]
         latest = {value.name: number for number, (_, value) in enumerate(assigned)}
@@ -64,6 +61,17 @@ class Values:
             else:
                 assigned.append((variable, value))
         return self._with_ties(listed + assigned)
+
+    def _in_specs(self) -> dict[Var, Spec]:
+        """The inputs that a ``shard_map`` takes, with the specs that it takes them under."""
+        maps = (s.equation for s in self._program.sites.all if s.primitive == "shard_map")
+        return {
+            variable: layouts.plain_spec(spec, variable.aval.ndim)
+            for equation in maps
+            if internals.manual_axes(equation) == set(self._mesh.axes)
+            for variable, spec in zip(equation.invars, equation.params["in_specs"])
+            if jaxprs.is_variable(variable) and spec is not None
+        }
 
     def _producer(self, variable: Var) -> Site | None:
         return self._program.sites.producer.get(variable) if jaxprs.is_variable(variable) else None
@@ -171,7 +179,7 @@ class Values:
             return replace(value, layout=typed)
         if jaxprs.is_variable(variable) and variable in self._known:
             return replace(value, layout=self._known[variable])
-        if not self._propagated:
+        if not self._propagation.text:
             return replace(value, remark="The compiler did not say how it is sharded.")
         origin, site = self._propagation.origin(variable)
         if jaxprs.is_variable(origin) and origin in self._known:

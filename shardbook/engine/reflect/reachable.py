@@ -143,6 +143,16 @@ class Reachable:
     def __iter__(self) -> Iterator[Any]:
         return (value for _, value in self.objects.values())
 
+    def name_of(self, array: Any) -> str:
+        """The variable that leads to an array which a trace closed over. JAX may have cast it."""
+        if id(array) in self.objects:
+            return self.objects[id(array)][0]
+        shape = getattr(array, "shape", None)
+        alike = {
+            name for name, x in self.objects.values() if type(x) is np.ndarray and x.shape == shape
+        }
+        return alike.pop() if len(alike) == 1 else ""
+
     def arrays(self) -> list[np.ndarray]:
         """The NumPy arrays that can change, as far as there is room to copy them."""
         found, room = [], _MOST_BYTES_IN_ARRAYS

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from shardbook.engine.interop import jaxprs
-from shardbook.engine.interop.aliases import DType, Var
+from shardbook.engine.interop import internals, jaxprs
+from shardbook.engine.interop.aliases import DType, Equation, Var
 from shardbook.engine.trace.program import Program
 from shardbook.model.notation import variable_of
 
@@ -15,10 +15,10 @@ def _type(variable: Var) -> tuple[tuple[int, ...], DType]:
 
 
 def _dependencies(program: Program) -> dict[Var, int]:
-    """For each variable, a bit for every input that it is computed from."""
+    """For each variable, a bit for every input that it is computed from, then one for ``grad``."""
     masks = {variable: 1 << number for number, variable in enumerate(program.input_variables)}
     for equation in program.jaxpr.eqns:
-        mask = 0
+        mask = internals.is_transposed(equation) << len(program.inputs)
         for operand in filter(jaxprs.is_variable, equation.invars):
             mask |= masks.get(operand, 0)
         masks.update(dict.fromkeys(equation.outvars, mask))
@@ -28,13 +28,15 @@ def _dependencies(program: Program) -> dict[Var, int]:
 def link_state(program: Program, *, by_increment: bool) -> None:
     """Sets ``state_of``: by name, else by a pytree's whole structure, else by donation.
 
-    ``by_increment`` also takes ``w - step`` for the next ``w``, where outputs have no names.
+    ``by_increment`` also takes a gradient's step or a counter's, where outputs have no names.
     """
     inputs = {item.name: number for number, item in enumerate(program.inputs)}
     masks, variables = _dependencies(program), program.input_variables
     free = {}
     for item, variable in zip(program.outputs, program.jaxpr.outvars):
-        item.reads_inputs = jaxprs.is_variable(variable) and bool(masks.get(variable))
+        item.reads_inputs = jaxprs.is_variable(variable) and bool(
+            masks.get(variable, 0) % (1 << len(variables))
+        )
         if item.name in inputs:
             same = _type(variable) == _type(variables[inputs[item.name]])
             item.state_of = item.name if same else None
@@ -50,21 +52,24 @@ def link_state(program: Program, *, by_increment: bool) -> None:
             trees[variable_of(name)][name.removeprefix(variable_of(name))] = number
 
     def follows(name: str, number: int) -> bool:
-        variable = free[name][1] if name in free else None
-        return (
-            variable is not None
-            and _type(variable) == _type(variables[number])
-            and bool(masks.get(variable, 0) >> number & 1)
-        )
+        if name not in free or not masks.get(free[name][1], 0) >> number & 1:
+            return False
+        (shape, dtype), before = _type(free[name][1]), variables[number].aval
+        # A step of a wider type widens the state.
+        return shape == before.shape and (dtype == before.dtype or step_of(name) is not None)
+
+    def step_of(name: str) -> Equation | None:
+        site = program.sites.producer.get(free[name][1])
+        return site.equation if site and site.primitive in ("add", "sub") else None
 
     def is_update(name: str, number: int) -> bool:
-        site = program.sites.producer.get(free[name][1])
-        stepped = (
-            site
-            and site.primitive in ("add", "sub")
-            and site.equation.invars[0] is variables[number]
-        )
-        return program.inputs[number].donated or bool(stepped and by_increment)
+        equation, own = step_of(name), 1 << number
+        if program.inputs[number].donated or not (by_increment and equation):
+            return program.inputs[number].donated
+        start, step = (masks.get(x, 0) if jaxprs.is_variable(x) else 0 for x in equation.invars)
+        is_descent = equation.primitive.name == "sub" and step & own and step != own
+        is_count = not step and not variables[number].aval.shape
+        return start == own and bool(step >> len(variables) or is_descent or is_count)
 
     for leaves in trees.values():
         suffix, first = next(iter(leaves.items()))

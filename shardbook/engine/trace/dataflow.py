@@ -70,6 +70,10 @@ class Dataflow:
             return joined | scope.manual
         return joined
 
+    def enter(self, operand: Facts) -> Facts:
+        """The facts of a block that a ``shard_map``'s body is given."""
+        return operand
+
     def leave(self, equation: Equation, results: Sequence[Facts], scope: Scope) -> None:
         """Sees the results of a ``shard_map``'s body."""
 
@@ -125,7 +129,7 @@ class Dataflow:
         )
         inner = scope._replace(manual=scope.manual | manual)
         blocks = [f | spec_axes(spec) & manual for f, spec in zip(operands, params["in_specs"])]
-        results = self._jaxpr(jaxprs.bodies(equation)[0], blocks, inner)
+        results = self._jaxpr(jaxprs.bodies(equation)[0], list(map(self.enter, blocks)), inner)
         self.leave(equation, results, inner)
         return [
             facts & scope.manual | set(map(Unproven, (facts & manual) - spec_axes(spec)))

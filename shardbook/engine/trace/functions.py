@@ -7,6 +7,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
+from types import MappingProxyType
 from typing import Any
 
 import jax
@@ -91,7 +92,7 @@ def _open_jit(closed: Jaxpr, inputs: list[Input], outputs: list[Output]) -> Jaxp
                         f"the function's in_shardings say {getattr(sharding, 'spec', sharding)}.\n"
                         "Move it there first, with jax.device_put."
                     )
-                item.sharding = sharding
+                item.sharding, item.declared = sharding, True
     asked = dict(zip(call.outvars, call.params["out_shardings"]))
     orders = dict(zip(call.outvars, call.params["out_layouts"]))
     for variable, output in zip(jaxpr.outvars, outputs):
@@ -130,14 +131,25 @@ def _traced_arguments(function: Callable[..., Any], names: Sequence[str]) -> Cal
     return is_traced
 
 
+def as_shapes(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The same call, keeping no array alive."""
+    leaves, skeleton, _ = trees.split(
+        {"call": (tuple(args), dict(kwargs))}, lambda leaf: trees.holds_numbers(leaf.value)
+    )
+    return skeleton.fill([abstract(x.value, _own_sharding(x.value)) for x in leaves])["call"]
+
+
 def trace_function(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    shardings: Mapping[str, Sharding] = MappingProxyType({}),
 ) -> Program:
+    """``shardings`` take the place of those leaves' own."""
     if isinstance(function, functools.partial) and internals.jit_settings(function.func):
         # What it binds are arguments of the jit, and not constants.
-        return trace_function(
-            function.func, (*function.args, *args), {**function.keywords, **kwargs}
-        )
+        args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
+        return trace_function(function.func, args, kwargs, shardings)
     title = getattr(function, "__name__", type(function).__name__)
     names = _argument_names(function, len(args))
     given = {**dict(zip(names, args)), **kwargs}
@@ -145,7 +157,9 @@ def trace_function(
     traced = {leaf.variable for leaf in trees.split(given, is_traced).traced}
     leaves, skeleton, _ = trees.split(given, is_traced, whole=given.keys() - traced)
     layouts.require_untraced({leaf.name: leaf.value for leaf in leaves})
-    inputs = [Input(leaf.name, leaf.value, _own_sharding(leaf.value)) for leaf in leaves]
+    inputs = [
+        Input(x.name, x.value, shardings.get(x.name) or _own_sharding(x.value)) for x in leaves
+    ]
     outputs: list[Output] = []
     options, callee = _without_compiler_options(function)
 
@@ -166,7 +180,7 @@ def trace_function(
 
     def constant(value: Array) -> Input:
         if not layouts.is_ref(value):
-            return Input.constant(value)
+            return Input.constant(value, reached.name_of(value) if value.ndim else "")
         return Input(next(captured), value, _own_sharding(value))
 
     captured = (f"captured[{number}]" for number in itertools.count())
@@ -174,7 +188,8 @@ def trace_function(
         (item.sharding.mesh for item in inputs if isinstance(item.sharding, NamedSharding)), None
     )
     python = [("", function), *((leaf.name, leaf.value) for leaf in skeleton.kept)]
-    trace_cache.see_changes_in_place(Reachable(python, {}))
+    reached = Reachable(python, {})
+    trace_cache.see_changes_in_place(reached)
     with (
         jax_errors.explained(known.axis_names if known else ()),
         jax_errors.with_names(title, [item.name for item in inputs]),
@@ -191,12 +206,11 @@ def trace_function(
         for key, value in equation.params.get("compiler_options_kvs", ())
     }
     closed = _open_jit(closed, inputs, outputs)
-    shardings = [item.sharding for item in (*inputs, *outputs)]  # type: ignore[attr-defined]
-    mesh = next(
-        (m for m in _meshes(shardings, closed) if isinstance(m, Mesh) and not m.empty), None
-    )
+    ends = [item.sharding for item in (*inputs, *outputs)]  # type: ignore[attr-defined]
+    mesh = next((m for m in _meshes(ends, closed) if isinstance(m, Mesh) and not m.empty), None)
     program = Program.build(title, closed, inputs, outputs, mesh, constant, Attribution())
     program.compiler_options = inner_options | options
+    program.is_jitted = internals.jit_settings(function) is not None
     carried_state.link_state(program, by_increment=True)
     return program
 

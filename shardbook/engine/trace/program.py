@@ -32,6 +32,8 @@ class Input:
     donated: bool = False
     baked: bool = False
     """A constant of the program, not an argument."""
+    declared: bool = False
+    """Whether the function's own ``in_shardings`` place it."""
 
     @property
     def format(self) -> Any:
@@ -40,9 +42,9 @@ class Input:
         return layouts.in_order(self.sharding, layouts.own_order(self.value) if stays else None)
 
     @classmethod
-    def constant(cls, value: Array) -> Input:
+    def constant(cls, value: Array, name: str = "") -> Input:
         # A copy, since the user may change the original, and JAX finds its own by identity.
-        return cls("", value if isinstance(value, jax.Array) else np.array(value), baked=True)
+        return cls(name, value if isinstance(value, jax.Array) else np.array(value), baked=True)
 
 
 @dataclass
@@ -69,6 +71,9 @@ class Program:
     sets_mesh: bool = False
     """Whether it is compiled and run under ``jax.set_mesh(mesh)``, or under the caller's."""
     compiler_options: dict[str, Any] = field(default_factory=dict)
+    constant_names: dict[Var, str] = field(default_factory=dict)
+    is_jitted: bool = False
+    """Whether the user's own ``jit`` says what is donated."""
 
     @classmethod
     def build(
@@ -89,9 +94,12 @@ class Program:
         inputs = [item for item, is_used in zip(inputs, used) if is_used]
         if any(layouts.is_ref(item.value) for item in inputs):
             jaxpr, inputs, outputs = _with_refs_by_value(jaxpr, inputs, outputs)
-        baked = {v: item.value for v, item in zip(jaxpr.invars, inputs) if item.baked}
+        baked = {v: item for v, item in zip(jaxpr.invars, inputs) if item.baked}
         arguments = [item for item in inputs if not item.baked]
-        return cls(title, Sites(jaxpr, attribution), arguments, outputs, mesh, baked)
+        values = {v: item.value for v, item in baked.items()}
+        names = {v: item.name or f"constant[{n}]" for n, (v, item) in enumerate(baked.items())}
+        sites = Sites(jaxpr, attribution)
+        return cls(title, sites, arguments, outputs, mesh, values, constant_names=names)
 
     def without_outputs(self, dropped: Container[int]) -> Program:
         def kept(items: Sequence[Any]) -> list[Any]:
@@ -100,6 +108,14 @@ class Program:
         sites = copy.copy(self.sites)
         sites.jaxpr = self.jaxpr.replace(outvars=kept(self.jaxpr.outvars))
         return replace(self, sites=sites, outputs=kept(self.outputs))
+
+    def without_data(self) -> Program:
+        """Shapes in place of its arguments, so that it keeps none alive."""
+        inputs = [
+            replace(x, value=shape) for x, shape in zip(self.inputs, self.abstract_arguments())
+        ]
+        outputs = [replace(x, ref=None if x.ref is None else True) for x in self.outputs]
+        return replace(self, inputs=inputs, outputs=outputs)
 
     @property
     def jaxpr(self) -> Jaxpr:

@@ -78,6 +78,10 @@ class Site:
         return any(internals.is_transposed(site.equation) for site in self.lineage())
 
     @property
+    def is_manual(self) -> bool:
+        return any(site.primitive == "shard_map" for site in self.lineage())
+
+    @property
     def in_loop(self) -> bool:
         return any(site.primitive in ("scan", "while") for site in self.lineage())
 

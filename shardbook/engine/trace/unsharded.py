@@ -3,35 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import jax
 from jax.extend import core
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from shardbook.engine.interop import devices, internals, jaxprs, specs
 from shardbook.engine.interop.aliases import Array, Aval, Equation, Jaxpr
 from shardbook.engine.ops.alike import alike_p
 from shardbook.engine.trace.program import Input, Program
+from shardbook.engine.trace.retracing import Retracing
 
 _PLACING = internals.PLACING | {alike_p.name}
 
 
-class _Unsharding:
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
-        self._whole = NamedSharding(mesh.abstract_mesh, PartitionSpec())
-
-    def _param(self, value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(map(self._param, value))
-        if isinstance(value, NamedSharding):
-            return NamedSharding(self._param(value.mesh), PartitionSpec())
-        if isinstance(value, Mesh | jax.sharding.AbstractMesh) and not value.empty:
-            return self._mesh if isinstance(value, Mesh) else self._mesh.abstract_mesh
-        return value
-
-    def _apply(self, equation: Equation, operands: list[Array]) -> list[Array]:
+class _Unsharding(Retracing):
+    def apply(self, equation: Equation, operands: list[Array]) -> list[Array]:
         name = equation.primitive.name
         if name in _PLACING:
             return operands
@@ -40,34 +27,17 @@ class _Unsharding:
                 operands = list(map(self._resharded, operands, equation.params["in_specs"]))
             results = jaxprs.apply(equation, operands)
             return [self._resharded(result, PartitionSpec()) for result in results]
-        equation = jaxprs.map_bodies(equation, self.retraced)
-        params = {key: self._param(value) for key, value in equation.params.items()}
-        return jaxprs.apply(internals.in_present_context(equation.replace(params=params)), operands)
+        return super().apply(equation, operands)
 
     def _resharded(self, value: Array, spec: PartitionSpec) -> Array:
         explicit = frozenset(self._mesh.explicit_axes)
         return jax.sharding.reshard(value, specs.restricted(spec, explicit)) if explicit else value
 
-    def _typed(self, aval: Aval) -> jax.ShapeDtypeStruct:
+    def typed(self, aval: Aval) -> jax.ShapeDtypeStruct:
+        whole = NamedSharding(self._mesh.abstract_mesh, PartitionSpec())
         is_ref = isinstance(aval, jax.ref.AbstractRef)
-        facts = {"sharding": self._whole, "weak_type": aval.weak_type, "is_ref": is_ref}
+        facts = {"sharding": whole, "weak_type": aval.weak_type, "is_ref": is_ref}
         return jax.ShapeDtypeStruct(aval.shape, aval.dtype, **facts)
-
-    def retraced(self, jaxpr: Jaxpr) -> Jaxpr:
-        opened, constants = jaxprs.opened(jaxpr), getattr(jaxpr, "consts", ())
-
-        def evaluate(*arguments: Array) -> list[Array]:
-            known = dict(zip((*opened.constvars, *opened.invars), (*constants, *arguments)))
-
-            def read(atoms: list[Any]) -> list[Array]:
-                return [known[x] if jaxprs.is_variable(x) else x.val for x in atoms]
-
-            for equation in opened.eqns:
-                known.update(zip(equation.outvars, self._apply(equation, read(equation.invars))))
-            return read(opened.outvars)
-
-        closed = jax.make_jaxpr(evaluate)(*(self._typed(v.aval) for v in opened.invars))
-        return closed if isinstance(jaxpr, core.ClosedJaxpr) else closed.jaxpr
 
 
 def unsharded(program: Program, jaxpr: Jaxpr) -> Program:

@@ -23,7 +23,6 @@ Entries = dict[tuple[int, int, int], Box]
 """The box of each entry, by device, array and slot."""
 _MOST_A_SIDE = 16
 _WIDEST = 900
-_BLAMED = {FaultKind.OVERLAP: [2], FaultKind.BOUNDS: [0, 1, 2]}
 
 
 def offset_tables(exchange: Exchange, faults: Sequence[Fault], top: float) -> tuple[Scene, Entries]:
@@ -54,8 +53,9 @@ def offset_tables(exchange: Exchange, faults: Sequence[Fault], top: float) -> tu
     wrong = []
     for fault in faults:
         for t in fault.transfers:
-            wrong += [boxes[t.src, which, t.slot] for which in _BLAMED.get(fault.kind, [1])]
-            if fault.kind is FaultKind.SIZE_MISMATCH:
+            if fault.array != "recv_sizes":
+                wrong.append(boxes[t.src, ARRAY_NAMES.index(fault.array), t.slot])
+            if fault.array == "recv_sizes" or fault.kind is FaultKind.SIZE_MISMATCH:
                 wrong.append(boxes[t.dst, 3, t.recv_slot])
     scene.items.append(Rects(wrong, stroke=FAULT, width=1.3))
     return scene, boxes

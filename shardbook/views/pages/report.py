@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from shardbook.analysis.ragged import faults
-from shardbook.model.record import Collective, Finding, Record, Value
+from shardbook.model.record import Collective, Record, Value
 from shardbook.model.units import format_axes, format_bytes, format_seconds, plural
 from shardbook.views.pages import arrays, movement
 from shardbook.views.pages.estimate import estimate_lines, time_chart
 from shardbook.views.pages.exchange import ExchangeView
+from shardbook.views.pages.findings import evidence, finding_boxes
 from shardbook.views.pages.memory import course_chart, largest_buffers, memory_line
 from shardbook.views.render.document import Paragraph, Part, Row, Table, contained
 from shardbook.views.render.scene import shortened
@@ -23,23 +24,12 @@ _MOST_EXCHANGES_PRINTED = 4
 _MOST_BUFFERS_PRINTED = 6
 
 
-def finding_paragraphs(findings: Iterable[Finding]) -> list[Part]:
-    return [
-        Paragraph(
-            f"{f.message}\nFix: {f.fix}",
-            f.severity,
-            f"{f.severity} {f.code}" + (f", line {f.line}:" if f.line else ":"),
-        )
-        for f in findings
-    ]
-
-
 def heading(record: Record) -> list[Part]:
     facts = [record.title, record.mesh.describe(), record.compiler]
     facts += [] if record.ran else ["planned, not run"]
     return [
         Paragraph(" · ".join(facts), "muted"),
-        *finding_paragraphs(record.findings),
+        *finding_boxes(record.findings),
         *(Paragraph(remark, "note") for remark in record.remarks),
     ]
 
@@ -235,6 +225,7 @@ def in_full(record: Record) -> list[Part]:
     """The answer, then what the widget folds away."""
     return [
         *answer(record),
+        *_section("its evidence", evidence, record),
         *_section("its other exchanges", _other_diagrams, record),
         *_section("its lines", _line_by_line, record),
         *([] if _shows_memory(record) else _section("its memory", memory_line, record)),

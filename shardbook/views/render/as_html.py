@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from shardbook.views.render.document import Document, Paragraph, Part, Row, Table, rendered
+from shardbook.views.render.document import Document, Notice, Paragraph, Part, Row, Table, rendered
 from shardbook.views.render.svg import escape, to_svg
 
 _LONGEST_UNBROKEN_CELL = 20
@@ -52,6 +52,13 @@ def _html(part: Part) -> str:
     if isinstance(part, Paragraph):
         lead = f"<b>{escape(part.lead)}</b> " if part.lead else ""
         return f'<div class="sb-text sb-{part.tone}">{lead}{escape(part.text)}</div>'
+    if isinstance(part, Notice):
+        folds = (
+            f"<details><summary>{escape(x.title)}</summary>{''.join(map(_html, x.parts))}</details>"
+            for x in part.folds
+        )
+        inside = "".join([*map(_html, part.parts), *folds])
+        return f'<div class="sb-notice sb-{part.tone}">{inside}</div>'
     if isinstance(part, Table):
         return _table_html(part)
     if isinstance(part, Row):

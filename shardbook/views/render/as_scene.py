@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Sequence
 
-from shardbook.views.render.document import Document, Drawing, Part, Row, Table, rendered
+from shardbook.views.render.document import Document, Drawing, Notice, Part, Row, Table, rendered
 from shardbook.views.render.scene import ACCENT, FAULT, INK, MUTED, Box, Label, Rects, Scene
 
 _PAGE_WIDTH = 1040
@@ -40,6 +40,8 @@ def _scene(part: Part) -> Scene:
         return part.scene
     if isinstance(part, Table):
         return _table_scene(part)
+    if isinstance(part, Notice):
+        return _scene(part.flat)
     scene = Scene()
     if isinstance(part, Row):
         x = y = 0.0

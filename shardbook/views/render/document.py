@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -73,7 +74,31 @@ class Row:
     parts: Sequence[Drawing | Table]
 
 
-Part = Paragraph | Drawing | Table | Row
+@dataclass(frozen=True)
+class Fold:
+    """Detail that opens on a click. Text and stills leave it out."""
+
+    title: str
+    parts: Sequence[Paragraph]
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Paragraphs in one box, with the colour of a severity."""
+
+    tone: str
+    parts: Sequence[Paragraph]
+    folds: Sequence[Fold] = ()
+
+    @property
+    def flat(self) -> Paragraph:
+        each = (
+            textwrap.indent(p.full_text, "    " if p.tone == "code" else "") for p in self.parts
+        )
+        return Paragraph("\n".join(each), self.tone)
+
+
+Part = Paragraph | Drawing | Table | Row | Notice
 Document = Sequence[Part]
 
 
@@ -93,6 +118,8 @@ def to_text(document: Document) -> str:
     def pieces(part: Part) -> Iterator[str]:
         if isinstance(part, Paragraph):
             yield f"\n{part.full_text}" if part.tone == "heading" else part.full_text
+        elif isinstance(part, Notice):
+            yield part.flat.text
         elif isinstance(part, Table):
             yield from part.lines()
         elif isinstance(part, Row):

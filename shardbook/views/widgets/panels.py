@@ -17,6 +17,7 @@ from shardbook.views.render.scene import shortened
 from shardbook.views.widgets.controls import (
     Choice,
     Widget,
+    busy,
     column,
     on_change,
     page,
@@ -168,7 +169,29 @@ def _movement(record: Record) -> Widget:
     return column(row(choice.widget), view, page(everything if len(options) > 3 else ()))
 
 
-def report_widget(record: Record, readers: Readers, what_if: Callable[[], Widget] | None) -> Widget:
+def _heading(record: Record, try_fixes: Callable[[Record], Record] | None) -> Widget:
+    view = page(report.heading(record))
+    if not try_fixes:
+        return view
+
+    def document() -> Document:
+        nonlocal record
+        with busy(status, "Compiling"):
+            record = try_fixes(record)
+        show(button, any(finding.remedies for finding in record.findings))
+        return report.heading(record)
+
+    status, button = page(), widgets.Button(description="Try fixes").add_class("sb-tab")
+    button.on_click(lambda _: repaint(view, document))
+    return column(view, row(button, status))
+
+
+def report_widget(
+    record: Record,
+    readers: Readers,
+    what_if: Callable[[], Widget] | None,
+    try_fixes: Callable[[Record], Record] | None = None,
+) -> Widget:
     panels: dict[str, Callable[[], Widget]] = {}
     if record.values:
         panels["Arrays"] = lambda: inspector(record.values, readers, with_grid=True)
@@ -181,7 +204,7 @@ def report_widget(record: Record, readers: Readers, what_if: Callable[[], Widget
         panels["What if"] = what_if
     if record.code:
         panels["Plain JAX"] = lambda: page([Paragraph(record.code, "code")])
-    if not record.exchanges:
-        return column(page([*report.heading(record), *report.body(record)]), tabs(panels))
-    diagram = exchange_widget(record.exchanges, report.first_exchange(record))
-    return column(page(report.heading(record)), diagram, page(report.body(record)), tabs(panels))
+    parts = [_heading(record, try_fixes)]
+    if record.exchanges:
+        parts.append(exchange_widget(record.exchanges, report.first_exchange(record)))
+    return column(*parts, page(report.body(record)), tabs(panels))

@@ -8,17 +8,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from shardbook.engine import pipeline
 from shardbook.engine.cell.binding import BoundCell
-from shardbook.engine.cell.runs import CellRun
+from shardbook.engine.cell.outputs import Results
 from shardbook.engine.cell.source import Cell
-from shardbook.engine.execute.options import Options
 from shardbook.engine.interop import devices, trees
 from shardbook.engine.interop.trees import Leaf
 from shardbook.engine.reflect import reachable
 from shardbook.engine.trace.program import Program
 from shardbook.model.errors import ShardbookError
-from shardbook.model.record import Record
 from shardbook.model.units import some_of
 
 _IN_THE_NOTEBOOK = object()
@@ -65,22 +62,20 @@ class RememberedCell:
         except KeyError:
             raise ShardbookError(f"{leaf.name} no longer exists.\nRun the cell again.") from None
 
-    def plan(self, cell: Cell, sizes: tuple[int, ...], options: Options) -> Record:
-        """Its record under another signature and mesh shape, from shapes alone."""
-        with pipeline.engaged():
-            variables = self._bound.variables.with_python(self._looked_up)
-            bound = replace(self._bound, variables=variables)
-            bound = bound.on(devices.refreshed(bound.mesh))
-            reached = variables.behind_python().objects.values()
-            if advanced := [name for name, value in reached if isinstance(value, Iterator)]:
-                raise ShardbookError(
-                    f"Tracing the cell again could advance {advanced[0]}, an iterator.\n"
-                    "Take its next value in an earlier cell."
-                )
-            if self._large and _outline(bound.traced_again()[0]) != self._outline:
-                raise ShardbookError(
-                    f"{some_of(self._large)} changed since the cell ran.\nRun the cell again."
-                )
-            other = replace(bound, cell=cell).on(devices.reshaped(bound.mesh, sizes))
-            planned = CellRun.of(other, *other.traced_again(), replace(options, plan=True))
-            return planned.account().record
+    def traced(self, cell: Cell, sizes: tuple[int, ...]) -> tuple[BoundCell, Program, Results]:
+        """Under another signature and mesh shape, from shapes alone."""
+        variables = self._bound.variables.with_python(self._looked_up)
+        bound = replace(self._bound, variables=variables)
+        bound = bound.on(devices.refreshed(bound.mesh))
+        reached = variables.behind_python().objects.values()
+        if advanced := [name for name, value in reached if isinstance(value, Iterator)]:
+            raise ShardbookError(
+                f"Tracing the cell again could advance {advanced[0]}, an iterator.\n"
+                "Take its next value in an earlier cell."
+            )
+        if self._large and _outline(bound.traced_again()[0]) != self._outline:
+            raise ShardbookError(
+                f"{some_of(self._large)} changed since the cell ran.\nRun the cell again."
+            )
+        other = replace(bound, cell=cell).on(devices.reshaped(bound.mesh, sizes))
+        return other, *other.traced_again()

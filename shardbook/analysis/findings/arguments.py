@@ -1,0 +1,125 @@
+"""Arguments that are donated in vain, held twice, or not as the next call will pass them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from shardbook.analysis.findings.draft import Draft, grouped, placed, with_code
+from shardbook.model.changes import Donate, Respec
+from shardbook.model.layout import Layout
+from shardbook.model.notation import array_type, is_assignable, placement, variable_of
+from shardbook.model.observations import Donations, Retrace
+from shardbook.model.record import Record, Value
+from shardbook.model.units import format_bytes, plural, some_of
+
+_LARGE_STATE_BYTES = 16 * 2**20
+_LEAST_SHARE_OF_MEMORY = 0.1
+_MOST_LINES_OF_CODE = 4
+
+
+def donations(record: Record) -> Iterator[Draft]:
+    for seen in record.observed(Donations):
+        yield from _unused(record, seen)
+        yield from _undonated(record, seen)
+
+
+def _unused(record: Record, seen: Donations) -> Iterator[Draft]:
+    outputs = defaultdict(list)
+    for value, layout in placed(record.with_role("output")):
+        if value.state_of not in seen.reused:
+            outputs[value.shape].append((value, layout))
+
+    def why(value: Value, layout: Layout) -> tuple[str, str, Respec | None]:
+        """The kind of reason, the reason, and what might remove it."""
+        same = sorted(outputs[value.shape], key=lambda pair: pair[0].state_of != value.name)
+        if not same:
+            return (
+                "shape",
+                f"no output is left with its type, {array_type(value.dtype, value.shape)}",
+                None,
+            )
+        output, its = next((pair for pair in same if pair[0].dtype == value.dtype), same[0])
+        if output.dtype != value.dtype:
+            return "dtype", f"it is {value.dtype}, but {output.name} is {output.dtype}", None
+        if its.same_placement(layout) or layout.spec is None:
+            return (
+                "shape",
+                "another argument serves each output of its type, or it is never read",
+                None,
+            )
+        reason = f"it is {placement(layout)}, but {output.name} is {placement(its)}"
+        return "sharding", reason, Respec("output", output.name, layout.spec)
+
+    unused = [
+        (value, layout, *why(value, layout))
+        for value, layout in placed(record.with_role("input"))
+        if value.name in seen.donated and value.name not in seen.reused
+    ]
+    for group in grouped(unused, lambda each: each[2]):
+        value, _, kind, reason, _ = max(group, key=lambda each: each[1].nbytes)
+        names, total = some_of(x[0].name for x in group), sum(x[1].bytes_per_device for x in group)
+        used = f"only {some_of(sorted(seen.reused))}" if seen.reused else "nothing"
+        fixes = {
+            "shape": f"Donate {used}, and pass {names} in an argument that is not donated.",
+            "dtype": f"Return it with .astype({value.dtype!r}), or do not donate it.",
+        }
+        yield Draft(
+            value.name,
+            value.line,
+            f"No output reuses the donated {names} ({format_bytes(total)} on each device).",
+            f"An output can take the place of an argument of the same shape, dtype and sharding. "
+            f"For {value.name}, {reason}.",
+            fixes.get(kind, ""),
+            total,
+            evidence=[f"{x[0].name}: {x[3]}" for x in group if group[1:]],
+            remedies=[changes] if (changes := tuple(x[4] for x in group if x[4])) else (),
+        )
+
+
+def _undonated(record: Record, seen: Donations) -> Iterator[Draft]:
+    inputs = {value.name: layout for value, layout in placed(record.with_role("input"))}
+    state = {
+        name: layout.bytes_per_device
+        for value, layout in placed(record.with_role("output"))
+        if (name := value.state_of or "") in inputs and name not in seen.donated | seen.reused
+        if inputs[name].same_placement(layout) and inputs[name].dtype == layout.dtype
+    }
+    total, held = sum(state.values()), record.memory.total if record.memory else 0
+    if total < max(_LARGE_STATE_BYTES, _LEAST_SHARE_OF_MEMORY * held):
+        return
+    names = list(dict.fromkeys(map(variable_of, state)))
+    yield Draft(
+        names[0],
+        None,
+        f"Each device holds {some_of(names)} twice, old and new: {format_bytes(total)} more.",
+        "The function returns the next value of what it was given, and the jit around it donates "
+        "none of that."
+        if seen.is_jitted
+        else "A jit around it could reuse that with donate_argnames.",
+        cost_bytes=total,
+        remedies=[tuple(map(Donate, names))] if seen.is_jitted else (),
+        deliberate=not seen.is_jitted,
+    )
+
+
+def recompilations(record: Record) -> Iterator[Draft]:
+    for group in grouped(record.observed(Retrace), lambda seen: seen.cause):
+        first, rest = group[0], len(group) - 1
+        when = "The next call will" if first.is_state else "A call with this one's result would"
+        what = "starts off the mesh" if first.cause == "off the mesh" else "changes its type"
+        code = [
+            f"{seen.name} = {seen.placing}" if is_assignable(seen.name) else seen.placing
+            for seen in group[:_MOST_LINES_OF_CODE]
+        ]
+        yield Draft(
+            first.name,
+            first.source.line,
+            f"{when} compile again: {first.name} {what}"
+            + (f", like {plural(rest, 'more leaf', 'more leaves')}." if rest else "."),
+            f"It goes in {'as ' if first.cause == 'dtype' else ''}{first.before} and comes back as "
+            f"{first.after}. jit traces and compiles once for each.",
+            with_code("Before the first call, make it as it will come back:", *code),
+            evidence=[f"{x.name}: {x.before} → {x.after}" for x in group if rest],
+            deliberate=not any(seen.is_state for seen in group),
+        )

@@ -1,0 +1,264 @@
+"""Arrays that every device holds whole, though their surroundings suggest a split."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from shardbook.analysis.findings.draft import Draft, grouped, placed
+from shardbook.model.changes import PassIn, Remedy, Respec
+from shardbook.model.layout import Layout, Spec, axes_in, divides, with_axes
+from shardbook.model.mesh import MeshInfo
+from shardbook.model.notation import placement, spec_as_python
+from shardbook.model.observations import WholeConstant
+from shardbook.model.record import Record, Value
+from shardbook.model.units import format_axes, format_bytes, plural, some_of
+
+_ALWAYS_LARGE_BYTES = 2**20
+_NEVER_LARGE_ELEMENTS = 256
+_LEAST_SHARE_OF_MEMORY = 0.25
+Placed = tuple[Value, Layout]
+
+
+def replicated(record: Record) -> Iterator[Draft]:
+    yield from _leaves(record)
+    yield from _constants(record)
+    yield from _on_axes_of_one(record)
+    yield from (_unhonoured(value) for value in record.values if is_unhonoured(value))
+    yield from _outputs(record)
+
+
+def ways_to_split(layout: Layout, axes: Sequence[str], mesh: MeshInfo) -> list[Spec]:
+    """With these axes on one more dimension, the first that they divide first."""
+    spec = layout.spec or ((),) * len(layout.shape)
+    each = (with_axes(spec, dim, axes) for dim in range(len(spec)))
+    return [new for new in each if axes and new != spec and divides(new, layout.shape, mesh)]
+
+
+def respecified(record: Record, specs: dict[str, Spec]) -> Remedy:
+    """For these inputs, and for the outputs that replace them under a spec of their own."""
+    asked = (v for v in record.with_role("output") if v.requested is not None)
+    return (
+        *(Respec("input", name, spec) for name, spec in specs.items()),
+        *(Respec("output", v.name, specs[v.state_of]) for v in asked if v.state_of in specs),
+    )
+
+
+class WholeLeaf(NamedTuple):
+    value: Value
+    layout: Layout
+    specs: list[Spec]
+    """Those that suggest themselves, the likeliest first."""
+    like: str
+    """A split leaf that has the first."""
+    family: str
+    """The variable whose mistake it is."""
+
+
+def _path(value: Value) -> str:
+    """The end of its name that a weight shares with its optimizer state."""
+    keys = re.search(r"(\['[^']*'\](\[\d+\])*)+$", value.name)
+    return keys[0] if keys else value.name.removeprefix(value.variable)
+
+
+def _mirrors(first: Value, second: Value) -> bool:
+    return first.name.endswith(_path(second)) or second.name.endswith(_path(first))
+
+
+def whole_leaves(record: Record) -> list[WholeLeaf]:
+    leaves = [x for x in placed(record.with_role("input")) if x[0].name != x[0].variable]
+    split, trees = defaultdict(list), defaultdict(list)
+    for value, layout in leaves:
+        if layout.is_split and layout.spec:
+            split[layout.shape].append((value, layout))
+            trees[value.variable].append(layout)
+    whole = [
+        (value, layout)
+        for value, layout in leaves
+        if layout.is_replicated and layout.size >= _NEVER_LARGE_ELEMENTS
+        if value.requested is None and not axes_in(layout.spec)
+    ]
+    found: dict[tuple[int, ...], list[WholeLeaf]] = defaultdict(list)
+    for value, layout in whole if split else ():
+        earlier = (x for x in found[layout.shape] if _mirrors(x.value, value))
+        if twin := next(earlier, None):
+            found[layout.shape].append(twin._replace(value=value, layout=layout))
+        elif leaf := _among(record, (value, layout), split[layout.shape], trees[value.variable]):
+            found[layout.shape].append(leaf)
+    return [leaf for group in found.values() for leaf in group]
+
+
+def _among(
+    record: Record, leaf: Placed, alike: list[Placed], tree: list[Layout]
+) -> WholeLeaf | None:
+    """``alike`` are the split leaves of its shape, and ``tree`` those of its pytree."""
+    value, layout = leaf
+    is_large, is_matrix = layout.nbytes >= _ALWAYS_LARGE_BYTES, len(layout.shape) > 1
+    stem = re.sub(r"\d+", "", value.name)
+    # Layers that alternate between two specs have whole biases by design.
+    models = [x for x in alike if _mirrors(x[0], value)] or [
+        x for x in alike if (is_large or is_matrix) and re.sub(r"\d+", "", x[0].name) == stem
+    ]
+    if not models:
+        is_large |= is_matrix and all(layout.size >= math.prod(x.shard_shape) for x in tree)
+        if not (tree and is_large):
+            return None
+        models = [x for x in alike if x[0].variable == value.variable]
+    if not models:
+        usual = Counter(tuple(axes_in(x.spec)) for x in tree).most_common(1)[0][0]
+        specs = ways_to_split(layout, usual, record.mesh)[:2]
+        return WholeLeaf(value, layout, specs, "", value.variable) if specs else None
+    specs = [spec for spec, _ in Counter(x.spec or () for _, x in models).most_common(2)]
+    like = next(model.name for model, its in models if its.spec == specs[0])
+    return WholeLeaf(value, layout, specs, like, value.variable)
+
+
+def _leaves(record: Record) -> Iterator[Draft]:
+    for group in grouped(whole_leaves(record), lambda leaf: leaf.family):
+        first = max(group, key=lambda leaf: leaf.layout.nbytes)
+        twins = [x for x in group if x is not first and _mirrors(x.value, first.value)]
+        total, others = sum(leaf.layout.nbytes for leaf in group), len(group) - len(twins) - 1
+        why = f"{first.like}, like it, is {spec_as_python(first.specs[0])}."
+        if not first.like:
+            why = f"The other large leaves of {first.value.variable} are split."
+        if twins:
+            why += f" It is mirrored by {some_of(x.value.name for x in twins)}, whole as well."
+        yield Draft(
+            first.value.name,
+            first.value.line,
+            f"{first.value.name} is whole on every device"
+            + (f", and so {'are' if others > 1 else 'is'} " if others else "")
+            + (plural(others, "more leaf", "more leaves") if others else "")
+            + f": {format_bytes(total)} in all.",
+            f"{why} A sharding rule may have missed it.",
+            cost_bytes=total - total // first.layout.copies,
+            evidence=[
+                f"{x.value.name}: {format_bytes(x.layout.nbytes)}" for x in group if group[1:]
+            ],
+            remedies=[
+                respecified(record, {x.value.name: x.specs[choice] for x in group})
+                for choice in (0, -1)
+            ],
+        )
+
+
+def _constants(record: Record) -> Iterator[Draft]:
+    mesh, held = record.mesh, record.figures.memory or 0
+    for group in grouped(record.observed(WholeConstant), lambda seen: seen.layout.is_split):
+        first = max(group, key=lambda seen: seen.layout.nbytes)
+        total, changes = sum(seen.layout.nbytes for seen in group), []
+        for seen in group:
+            own = [seen.layout.spec] if seen.layout.is_split and seen.layout.spec else []
+            options = [*own, *ways_to_split(seen.layout, mesh.axes, mesh)]
+            changes += [PassIn(seen.name, spec) for spec in options[:1]]
+        matters = first.layout.is_split or total >= _LEAST_SHARE_OF_MEMORY * held
+        how = "has no spec on the magic line" if record.lines else "is closed over"
+        though = f", though it is {placement(first.layout)}" if first.layout.is_split else ""
+        yield Draft(
+            first.name,
+            first.source.line,
+            f"Every device holds all of {some_of(seen.name for seen in group)} "
+            f"({format_bytes(total)}){though}.",
+            f"{first.name} {how}, so jit makes it a constant of the program.",
+            cost_bytes=total - total // len(mesh.devices),
+            remedies=[tuple(changes)] if changes and matters else (),
+            deliberate=not matters,
+        )
+
+
+def _on_axes_of_one(record: Record) -> Iterator[Draft]:
+    inputs = placed(record.with_role("input"))
+    found = [(v, x) for v, x in inputs if x.is_replicated and axes_in(x.spec) and x.shape]
+    total, is_all = sum(x.nbytes for _, x in found), not any(x.is_split for _, x in inputs)
+    if not found or not (is_all or total >= _ALWAYS_LARGE_BYTES):
+        return
+    value, layout = max(found, key=lambda pair: pair[1].nbytes)
+    mesh, idle = record.mesh, axes_in(layout.spec)
+    widest = max(mesh.axes, key=mesh.shape.__getitem__)
+    specs: dict[str, Spec] = {}
+    for each, its in found:
+        dim = next(dim for dim, axes in enumerate(its.spec or ()) if axes)
+        wanted = with_axes(((),) * len(its.shape), dim, [widest])
+        specs |= {each.name: wanted} if divides(wanted, its.shape, mesh) else {}
+    is_manual = any(each.requested is not None for each, _ in found)
+    yield Draft(
+        value.name,
+        value.line,
+        f"Every device holds all of {some_of(v.name for v, _ in found)} ({format_bytes(total)}).",
+        f"{value.name} is {placement(layout)}, but {format_axes(idle)} has size 1 in this mesh, "
+        "and so splits nothing.",
+        cost_bytes=total - total // layout.copies,
+        remedies=[respecified(record, specs)] if specs and is_all and not is_manual else (),
+        deliberate=not is_all,
+    )
+
+
+def _uneven_dim(value: Value) -> int | None:
+    assert value.layout and value.layout.mesh and value.requested
+    sizes = zip(value.shape, map(value.layout.mesh.size, value.requested))
+    return next((dim for dim, (size, count) in enumerate(sizes) if size % count), None)
+
+
+def is_unhonoured(value: Value) -> bool:
+    """Inside the program, a later constraint may take the place of one that divides."""
+    layout, spec = value.layout, value.requested
+    if not (layout and layout.mesh and spec) or value.role == "input":
+        return False
+    if not set(axes_in(spec)) <= set(layout.mesh.axes) or _uneven_dim(value) is None:
+        return False
+    return any(have < layout.mesh.size(axes) for have, axes in zip(layout.counts, spec))
+
+
+def _unhonoured(value: Value) -> Draft:
+    layout, spec, dim = value.layout, value.requested, _uneven_dim(value)
+    assert layout and layout.mesh and spec and dim is not None
+    wanted, size = layout.with_spec(spec, layout.mesh), value.shape[dim]
+    count, unit = wanted.counts[dim], "rows" if dim == 0 else f"elements of dimension {dim}"
+    others = ways_to_split(wanted, spec[dim], layout.mesh) if value.role == "output" else []
+    return Draft(
+        value.name,
+        value.line,
+        f"{value.name} is {'replicated' if layout.is_replicated else placement(layout)} despite "
+        f"its constraint {placement(wanted)}.",
+        f"{size} {unit} do not divide over {format_axes(spec[dim])} = {count} devices. Padded to "
+        f"{-(-size // count) * count}, they would.",
+        cost_bytes=layout.bytes_per_device - wanted.bytes_per_device,
+        remedies=[(Respec("output", value.name, other),) for other in others[:1]],
+    )
+
+
+def _outputs(record: Record) -> Iterator[Draft]:
+    inputs = placed(record.with_role("input"))
+    sharded = {x.shape: (v, x) for v, x in inputs[::-1] if x.is_split and x.spec}
+    whole = {layout.shape for _, layout in inputs if not layout.is_split}
+    found = [
+        (value, layout)
+        for value, layout in placed(record.with_role("output"))
+        if not (layout.is_split or layout.unreduced or value.state_of)
+        and value.requested is None
+        # A result shaped like a replicated input, such as an updated weight, may well follow that.
+        and layout.shape in sharded
+        and not (layout.shape in whole and value.reads_inputs)
+        # On Explicit axes it is as its type says.
+        and not set(axes_in(sharded[layout.shape][1].spec)) <= set(record.mesh.explicit)
+    ]
+    for group in grouped(found, lambda pair: pair[0].variable):
+        value, layout = max(group, key=lambda pair: pair[1].nbytes)
+        model, its_layout = sharded[layout.shape]
+        where = "on every device" if layout.copies > 1 else "on one device"
+        why = "" if value.reads_inputs else " It is made from no input, so no split reaches it."
+        yield Draft(
+            value.name,
+            value.line,
+            f"{some_of(v.name for v, _ in group)}: whole {where} "
+            f"({format_bytes(sum(x.nbytes for _, x in group))}).",
+            f"Nothing asked for that, and {model.name}, of the same shape, is "
+            f"{placement(its_layout)}.{why}",
+            cost_bytes=sum(x.nbytes - sharded[x.shape][1].bytes_per_device for _, x in group),
+            remedies=[
+                tuple(Respec("output", v.name, sharded[x.shape][1].spec or ()) for v, x in group)
+            ],
+        )

@@ -1,0 +1,106 @@
+"""What it costs that an array has lost a split, or never had it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from shardbook.analysis.findings.draft import Draft, listed, sent_by
+from shardbook.analysis.findings.replicas import whole_leaves
+from shardbook.model.notation import spec_as_python
+from shardbook.model.observations import MissingSplit
+from shardbook.model.record import Collective, Record
+from shardbook.model.units import format_axes, format_bytes, format_flops
+
+_LEAST_FLOPS_LOST, _LEAST_FLOPS_NEVER_SPLIT = 2**20, 2**24
+_LEAST_SHARE_OF_WORK = 0.2
+_LEAST_BYTES = 2**18
+_LEAST_SHARE_OF_TRAFFIC = 0.5
+
+
+def is_sizeable(flops: float, record: Record) -> bool:
+    return flops >= max(_LEAST_FLOPS_LOST, _LEAST_SHARE_OF_WORK * (record.flops or 0))
+
+
+def dominates(collectives: Sequence[Collective], record: Record) -> bool:
+    least = _LEAST_SHARE_OF_TRAFFIC * sent_by(record.collectives)
+    return sent_by(collectives) >= max(_LEAST_BYTES, least)
+
+
+def repeating(record: Record) -> list[MissingSplit]:
+    return [
+        seen
+        for seen in record.observed(MissingSplit)
+        if is_sizeable(seen.surplus_flops, record)
+        and (seen.cause != "never made" or seen.surplus_flops >= _LEAST_FLOPS_NEVER_SPLIT)
+    ]
+
+
+def _why(seen: MissingSplit) -> str:
+    along, name, where = format_axes(seen.axes), seen.name or "the result", seen.source.where
+    split = f"Dimension {seen.dim} of {name} comes from {seen.origin}, which is split over {along}."
+    instead = spec_as_python(seen.spec or ())
+    if seen.cause == "constraint":
+        why = f"{split} The constraint on {where} asks for {instead}, and so gives that up."
+    elif seen.cause == "compiler":
+        why = (
+            f"{split} Nothing asks to keep that on {where}, and the compiler chose {instead} to "
+            "suit the other operands."
+        )
+    else:
+        why = f"No input or constraint splits the operands of {where} over {along}."
+    if seen.idle_call:
+        why += (
+            f" The call to {seen.idle_call} leaves no constraint in the program. It does nothing "
+            "without rules and a mesh: pass it mesh=mesh, or call it under jax.set_mesh(mesh)."
+        )
+    return why
+
+
+def repeated_work(record: Record) -> Iterator[Draft]:
+    whole = {leaf.value.name for leaf in whole_leaves(record)}
+    for seen in repeating(record):
+        if seen.cause == "never made" and seen.origin in whole:
+            continue
+        along, name = format_axes(seen.axes), seen.name or "an array"
+        collectives = [record.collectives[number] for number in seen.collectives]
+        fate = f"has lost its split over {along}"
+        if seen.cause == "never made":
+            fate = f"was never split over {along}"
+        elif seen.source != seen.work:
+            fate += f" on {seen.source.where}"
+        everyone = "All " if seen.factor == len(record.mesh.devices) else "Groups of "
+        yield Draft(
+            seen.name,
+            seen.source.line,
+            f"{everyone}{seen.factor} devices do the same work on {seen.work.where}: "
+            f"{name} {fate}.",
+            _why(seen),
+            cost_bytes=seen.surplus_bytes + sent_by(collectives),
+            evidence=[
+                f"Each device does {format_flops(seen.surplus_flops)} more than its share.",
+                *listed(collectives),
+            ],
+            remedies=seen.remedies,
+        )
+
+
+def large_transfers(record: Record) -> Iterator[Draft]:
+    """Each is only a suspicion, and so a note, until a trial removes it."""
+    repeats = repeating(record)
+    for seen in record.observed(MissingSplit):
+        collectives = [record.collectives[number] for number in seen.collectives]
+        if seen in repeats or not seen.remedies or not dominates(collectives, record):
+            continue
+        sent = sent_by(collectives)
+        yield Draft(
+            seen.name,
+            seen.source.line,
+            f"{format_bytes(sent)} of the {format_bytes(sent_by(record.collectives))} sent per "
+            f"device moves activations: {seen.name or 'an array'} loses its split over "
+            f"{format_axes(seen.axes)} on {seen.source.where}.",
+            _why(seen),
+            cost_bytes=sent,
+            evidence=listed(collectives),
+            remedies=seen.remedies,
+            deliberate=True,
+        )

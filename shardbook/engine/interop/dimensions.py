@@ -1,0 +1,213 @@
+"""Follows dimensions through a jaxpr: which of a result's are which of an operand's."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from shardbook.engine.interop import internals, jaxprs
+from shardbook.engine.interop.aliases import Equation, Jaxpr, Var
+
+Marks = tuple[int, ...]
+"""For each dimension of an array, a bit for everything that it comes from."""
+Pairs = Iterable[tuple[int, int]]
+"""An operand's dimension, and the result's that it becomes."""
+Shape = tuple[int, ...]
+Visit = Callable[[Equation, list[Marks], list[Marks]], None]
+"""Sees an equation with the marks of its operands and results. It may change the results'."""
+
+_ALONG = {
+    "sort": "dimension",
+    "concatenate": "dimension",
+    "rev": "dimensions",
+    **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", "split"), "axis"),
+}
+"""Primitives that keep the rank but work along some dimensions, and the parameter with those."""
+ON_MATRICES = frozenset(
+    {"cholesky", "eig", "eigh", "lu", "qr", "geqrf", "svd", "triangular_solve"}
+    | {"householder_product", "custom_linear_solve"}
+)
+
+
+def shape_of(atom: Var) -> Shape:
+    return tuple(getattr(atom.aval, "shape", ()))
+
+
+def _in_order(before: Shape, after: Shape) -> Pairs:
+    """Dimensions of equal size: in place if the ranks agree, else each with the next that fits."""
+    if len(before) == len(after):
+        return [(dim, dim) for dim in range(len(before)) if before[dim] == after[dim]]
+    pairs, start = [], 0
+    for dim, size in enumerate(before):
+        if size in after[start:]:
+            start = after.index(size, start) + 1
+            pairs.append((dim, start - 1))
+    return pairs
+
+
+def _without(rank: int, dims: Iterable[int]) -> list[int]:
+    return sorted(set(range(rank)) - set(dims))
+
+
+def _reshaped(before: Shape, after: Shape) -> Pairs:
+    """A split survives in the major part of a dimension that is merged or cut."""
+    starts = {math.prod(after[:dim]): dim for dim, size in enumerate(after) if size > 1}
+    found = ((dim, starts.get(math.prod(before[:dim]))) for dim in range(len(before)))
+    return [(dim, new) for dim, new in found if new is not None and before[dim] > 1]
+
+
+def _dot(equation: Equation, number: int) -> Pairs:
+    contracted, batch = equation.params["dimension_numbers"]
+    free = [
+        _without(len(shape_of(atom)), (*contracted[n], *batch[n]))
+        for n, atom in enumerate(equation.invars)
+    ]
+    first = len(batch[0]) + (len(free[0]) if number else 0)
+    return [*zip(batch[number], itertools.count()), *zip(free[number], itertools.count(first))]
+
+
+def _convolution(equation: Equation, number: int) -> Pairs:
+    left, right, result = equation.params["dimension_numbers"]
+    if number:
+        return [(right[0], result[1])]
+    return [(left[0], result[0]), *zip(left[2:], result[2:])]
+
+
+def _gather(equation: Equation, number: int) -> Pairs:
+    numbers, shape = equation.params["dimension_numbers"], shape_of(equation.invars[number])
+    result = shape_of(equation.outvars[0])
+    looked_up = _without(len(result), numbers.offset_dims)
+    if number:
+        return enumerate(looked_up)
+    gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    windows = zip(_without(len(shape), gone), numbers.offset_dims)
+    batches = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims)
+    return [
+        *((dim, new) for dim, new in windows if shape[dim] == result[new]),
+        *((dim, looked_up[index]) for dim, index in batches),
+    ]
+
+
+def _scatter(equation: Equation, number: int) -> Pairs:
+    numbers, result = equation.params["dimension_numbers"], shape_of(equation.outvars[0])
+    if number < 2:
+        batches = numbers.scatter_indices_batching_dims, numbers.operand_batching_dims
+        return zip(*batches) if number else _in_order(result, result)
+    gone = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    windows = zip(numbers.update_window_dims, _without(len(result), gone))
+    return [(dim, new) for dim, new in windows if shape_of(equation.invars[2])[dim] == result[new]]
+
+
+_RULES = {"dot_general": _dot, "conv_general_dilated": _convolution, "gather": _gather}
+
+
+def links(equation: Equation, number: int, result: Var) -> Pairs:
+    """For one operand and one result of a primitive."""
+    name, params = equation.primitive.name, equation.params
+    before, after = shape_of(equation.invars[number]), shape_of(result)
+    if not (before and after):
+        return ()
+    if name in _RULES:
+        return _RULES[name](equation, number)
+    if name.startswith("scatter"):
+        return _scatter(equation, number)
+    if name == "transpose":
+        return zip(params["permutation"], itertools.count())
+    if name == "reshape":
+        return _reshaped(before, after)
+    if name == "broadcast_in_dim":
+        pairs = enumerate(params["broadcast_dimensions"])
+        return [(dim, new) for dim, new in pairs if before[dim] == after[new]]
+    if len(after) < len(before) and name.startswith(("reduce", "argm", "squeeze")):
+        gone = params.get("axes", params.get("dimensions", ()))
+        return zip(_without(len(before), gone), itertools.count())
+    along = params[_ALONG[name]] if name in _ALONG else ()
+    last = 2 if name in ON_MATRICES else len(params.get("fft_lengths", ()))
+    whole = {*(along if isinstance(along, tuple) else [along]), *range(len(before))[-last:][:last]}
+    return [pair for pair in _in_order(before, after) if pair[0] not in whole]
+
+
+def _joined(*marks: Marks) -> Marks:
+    return tuple(map(union, zip(*marks)))
+
+
+def _primitive(equation: Equation, operands: Sequence[Marks]) -> Iterator[Marks]:
+    for result in equation.outvars:
+        marks = [0] * len(shape_of(result))
+        for number, operand in enumerate(operands):
+            for dim, new in links(equation, number, result) if any(operand) else ():
+                marks[new] |= operand[dim]
+        yield tuple(marks)
+
+
+def _loop(
+    body: Jaxpr, constants: list[Marks], carry: list[Marks], rest: list[Marks], visit: Visit
+) -> list[Marks]:
+    while True:
+        results = follow(body, [*constants, *carry, *rest], visit)
+        merged = list(map(_joined, carry, results))
+        if merged == carry:
+            return [*carry, *results[len(carry) :]]
+        carry = merged
+
+
+def _equation(equation: Equation, operands: list[Marks], visit: Visit) -> list[Marks]:
+    name, bodies = equation.primitive.name, jaxprs.bodies(equation)
+    if name == "scan":
+        first, count = internals.scan_arity(equation)
+        sliced = [marks[1:] for marks in operands[first + count :]]
+        results = _loop(bodies[0], operands[:first], operands[first:][:count], sliced, visit)
+        return [*results[:count], *((0, *marks) for marks in results[count:])]
+    if name == "while":
+        own, count = operands[equation.params["cond_nconsts"] :], equation.params["body_nconsts"]
+        return _loop(bodies[1], own[:count], own[count:], [], visit)
+    if name == "cond":
+        outcomes = (follow(body, operands[1:], visit) for body in bodies)
+        return [_joined(*marks) for marks in zip(*outcomes)]
+    if name != "shard_map" and len(bodies) == 1 and len(bodies[0].invars) == len(operands):
+        return follow(bodies[0], operands, visit)
+    return list(_primitive(equation, operands))
+
+
+def _read(known: dict[Var, Marks], atoms: Sequence[Var]) -> list[Marks]:
+    return [jaxprs.is_variable(x) and known.get(x) or (0,) * len(shape_of(x)) for x in atoms]
+
+
+def follow_equations(equations: Sequence[Equation], known: dict[Var, Marks], visit: Visit) -> None:
+    """Adds their results to ``known``. It does not look inside a ``shard_map``."""
+    for equation in equations:
+        given = _read(known, equation.invars)
+        results = _equation(equation, given, visit)
+        visit(equation, given, results)
+        known.update(zip(equation.outvars, results))
+
+
+def follow(jaxpr: Jaxpr, operands: Sequence[Marks], visit: Visit = lambda *_: None) -> list[Marks]:
+    """The marks of an open jaxpr's results."""
+    known = dict(zip(jaxpr.invars, operands))
+    follow_equations(jaxpr.eqns, known, visit)
+    return _read(known, jaxpr.outvars)
+
+
+def updated(equation: Equation) -> Sequence[int]:
+    """The dimensions along which an update in place indexes its first operand."""
+    if equation.primitive.name.startswith("scatter"):
+        return equation.params["dimension_numbers"].scatter_dims_to_operand_dims
+    if equation.primitive.name != "dynamic_update_slice":
+        return ()
+    whole, part = map(shape_of, equation.invars[:2])
+    return [dim for dim in range(len(whole)) if whole[dim] != part[dim]]
+
+
+def bits(mask: int) -> Iterator[int]:
+    while mask:
+        lowest = mask & -mask
+        yield lowest.bit_length() - 1
+        mask ^= lowest
+
+
+def union(marks: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, marks, 0)

@@ -1,0 +1,98 @@
+"""Which arguments are reused, which do not come back alike, and which are baked in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import jax
+
+from shardbook.engine.interop import internals, jaxprs, layouts
+from shardbook.engine.read.stage import Stage
+from shardbook.engine.trace.program import Program
+from shardbook.hlo.buffers import aliased_parameters
+from shardbook.model.notation import placement, spec_as_python
+from shardbook.model.observations import Donations, Retrace, WholeConstant
+from shardbook.model.record import Record
+from shardbook.model.source import Source
+
+_LARGE_CONSTANT_BYTES = 2**20
+
+
+def donations(program: Program, final: Stage, text: str) -> Donations:
+    assert final.module.entry
+    aliased = aliased_parameters(text)
+    parameters = (x for x in final.module.entry.instructions.values() if x.opcode == "parameter")
+    reused = (final.argument(x) for x in parameters if int(x.rest.partition(")")[0]) in aliased)
+    refs = {item.name for item in program.outputs if item.ref is not None}
+    return Donations(
+        donated=frozenset(item.name for item in program.inputs if item.donated) - refs,
+        reused=frozenset(program.inputs[n].name for n in reused if n is not None) | refs,
+        is_jitted=program.is_jitted,
+    )
+
+
+def retraces(program: Program, record: Record) -> Iterator[Retrace]:
+    inputs = {x.name: (x, v) for x, v in zip(program.inputs, program.input_variables)}
+    outputs = {value.name: value for value in record.with_role("output")}
+    is_one_to_one = len(inputs) == len(outputs) == 1
+    for output, result in zip(program.outputs, program.jaxpr.outvars):
+        name = output.state_of or (next(iter(inputs)) if is_one_to_one else None)
+        site = program.sites.producer.get(result) if jaxprs.is_variable(result) else None
+        if name is None or output.name not in outputs or output.ref is not None:
+            continue
+        (item, variable), value = inputs[name], outputs[output.name]
+        before, after, layout = variable.aval, result.aval, value.layout
+        facts = {"name": name, "source": Source(value.line), "is_state": bool(output.state_of)}
+        is_alike = (before.shape, before.dtype) == (after.shape, after.dtype)
+        only_places = (
+            site is not None
+            and site.primitive in internals.PLACING
+            and any(atom is variable for atom in site.equation.invars)
+        )
+        is_given = isinstance(item.value, jax.Array) or (
+            output.state_of and not isinstance(item.value, jax.ShapeDtypeStruct)
+        )
+        if output.state_of and (not is_alike or before.weak_type > after.weak_type):
+            yield Retrace(
+                cause="dtype",
+                before=f"{'weakly typed ' if before.weak_type else ''}{before.dtype}",
+                after=str(after.dtype),
+                placing=f"jax.numpy.asarray({name}, {str(after.dtype)!r})",
+                **facts,  # type: ignore[arg-type]
+            )
+        is_loose = is_alike and is_given and item.sharding is None and not only_places
+        if is_loose and program.mesh and layout and layout.spec is not None:
+            sharding = f"jax.NamedSharding(mesh, jax.{spec_as_python(layout.spec)})"
+            yield Retrace(
+                cause="off the mesh",
+                before=placement(layouts.whereabouts(item.value)),
+                after=placement(layout),
+                placing=f"jax.device_put({name}, {sharding})",
+                **facts,  # type: ignore[arg-type]
+            )
+
+
+def whole_constants(program: Program, record: Record) -> Iterator[WholeConstant]:
+    large = {
+        variable: layouts.layout_of(value, record.mesh)
+        for variable, value in program.constants.items()
+        if getattr(value, "nbytes", 0) >= _LARGE_CONSTANT_BYTES
+    }
+    if not (large and record.memory and len(record.mesh.devices) > 1):
+        return
+    # Some versions pass a constant as a hidden argument, and the newest keep its sharding.
+    names = {item.name for item in program.inputs}
+    own = sum(b.nbytes for b in record.memory.peak if b.category == "argument" and b.name in names)
+    hidden = record.memory.arguments - own
+    keeps_sharding = 0 < hidden < sum(layout.nbytes for layout in large.values())
+    for variable, layout in large.items():
+        users = [s for s in program.sites.all if any(x is variable for x in s.equation.invars)]
+        if layout.is_split and keeps_sharding and hidden >= layout.bytes_per_device:
+            continue
+        if users and not all(site.is_manual for site in users):
+            yield WholeConstant(
+                program.constant_names[variable],
+                users[0].source,
+                layout=layout,
+                is_counted=hidden >= layout.nbytes,
+            )

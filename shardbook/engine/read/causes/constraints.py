@@ -1,0 +1,50 @@
+"""Where in the user's code a constraint can be added or changed."""
+
+from __future__ import annotations
+
+import ast
+
+from jax.sharding import NamedSharding
+
+from shardbook.engine.interop import internals, layouts
+from shardbook.engine.interop.aliases import Var
+from shardbook.engine.interop.dimensions import shape_of
+from shardbook.engine.reflect import syntax
+from shardbook.engine.trace.expressions import Expressions, editable
+from shardbook.engine.trace.sites import Site
+from shardbook.model.layout import Spec
+from shardbook.model.source import Expression
+
+
+def asked_by(site: Site) -> Spec | None:
+    """The spec of a constraint or a reshard."""
+    params = site.equation.params
+    sharding = params.get("sharding", params.get("dst_sharding"))
+    if site.primitive not in internals.PLACING or not isinstance(sharding, NamedSharding):
+        return None
+    return layouts.plain_spec(sharding.spec, len(shape_of(site.equation.outvars[0])))
+
+
+def written_at(expressions: Expressions, constraint: Site) -> Expression | None:
+    """The call that makes this constraint and none unlike it, on its first argument."""
+    for expression in editable(constraint):
+        sites = [site for run in expressions.runs(expression) for site in run]
+        node = syntax.node_of(expression)
+        is_plain = node is None or (isinstance(node, ast.Call) and node.args)
+        if is_plain and set(map(asked_by, sites)) == {asked_by(constraint)}:
+            return expression
+    return None
+
+
+def place_for(expressions: Expressions, site: Site, variable: Var) -> tuple[Expression, Var] | None:
+    """An expression around the site whose value is like ``variable``, and that value.
+
+    A cell's own line comes first, since the cell can then be corrected as it stands.
+    """
+    alike = [
+        (expression, value)
+        for expression, _, value in expressions.giving(site)
+        if value is variable or len(shape_of(value)) > 1
+    ]
+    here = [x for x in alike if x[0].filename == site.attribution.only_in and x[1] is variable]
+    return next(iter(here or alike), None)

@@ -1,0 +1,192 @@
+"""Why the compiler gathers an array whole, or makes the devices loop in step."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from shardbook.engine.interop import dimensions, internals, jaxprs
+from shardbook.engine.interop.aliases import Equation, Var
+from shardbook.engine.interop.dimensions import Marks, shape_of, union
+from shardbook.engine.read.causes import constraints
+from shardbook.engine.read.causes.origins import Origins
+from shardbook.engine.read.communication import Cause
+from shardbook.engine.read.useful_work import own_flops
+from shardbook.engine.reflect import syntax
+from shardbook.engine.trace.expressions import Run, editable
+from shardbook.engine.trace.sites import Site
+from shardbook.model.changes import Change, Constrain, PerBlock
+from shardbook.model.layout import axes_in, divides, with_axes
+from shardbook.model.observations import ForcedMove
+from shardbook.model.record import Collective
+from shardbook.model.source import Expression
+
+_NOT_SPLIT_BY_XLA = dimensions.ON_MATRICES | {"fft", "top_k", "approx_top_k"}
+_LOOKUPS = ("gather", "dynamic_slice")
+
+
+def _inside(equation: Equation) -> list[Equation]:
+    return [equation, *(inner for body in jaxprs.bodies(equation) for inner in jaxprs.walk(body))]
+
+
+def _has(equation: Equation, names: frozenset[str] | Sequence[str]) -> str:
+    return next((e.primitive.name for e in _inside(equation) if e.primitive.name in names), "")
+
+
+def _is_vmapped_loop(site: Site) -> bool:
+    loops = (e for e in _inside(site.equation) if e.primitive.name == "while")
+    return any(shape_of(jaxprs.bodies(loop)[0].outvars[0]) for loop in loops)
+
+
+def _works_across(equations: Sequence[Equation], variable: Var, dim: int) -> bool:
+    """Whether they sum, sort, cut or index along one dimension of a variable."""
+    found = False
+
+    def visit(equation: Equation, operands: list[Marks], results: list[Marks]) -> None:
+        nonlocal found
+        if equation.primitive.name == "scan":
+            found |= any(x[0] for x in operands[sum(internals.scan_arity(equation)) :])
+        elif results and not jaxprs.bodies(equation):
+            found |= any(operands[0][at] for at in dimensions.updated(equation))
+            found |= any(map(union, operands)) and not any(map(union, results))
+
+    marks = tuple(int(at == dim) for at in range(len(shape_of(variable))))
+    dimensions.follow_equations(equations, {variable: marks}, visit)
+    return found
+
+
+class ForcedMoves:
+    def __init__(self, origins: Origins) -> None:
+        self._origins, self._program, self._mesh = origins, origins.program, origins.mesh
+
+    def read(
+        self, collectives: Sequence[Collective], causes: Mapping[int, Cause]
+    ) -> Iterator[ForcedMove]:
+        for number, (site, moved) in causes.items():
+            collective = collectives[number]
+            if not site or site.is_manual or collective.consumer in ("output", *internals.PLACING):
+                continue
+            if collective.whole:
+                yield replace(self._gather(self._user(site), moved, collective), number=number)
+            elif collective.dtype == "bool" and not collective.shape and _is_vmapped_loop(site):
+                remedies = tuple((change,) for change in self._per_block(site))
+                yield ForcedMove(number=number, cause="lockstep", operation="", remedies=remedies)
+
+    def _user(self, site: Site) -> Site:
+        """What takes the array, after any transposes and casts."""
+        for later in self._program.sites.all[site.number + 1 :]:
+            if site.primitive not in internals.RELABELLING - internals.PLACING - {"reshape"}:
+                break
+            takes = any(atom is site.equation.outvars[0] for atom in later.equation.invars)
+            site = later if takes and later.equation.outvars else site
+        return site
+
+    def _is_weight(self, moved: Sequence[Var], axes: Sequence[str]) -> bool:
+        """Whether it is not of the batch, though a batch is split over the same axes."""
+        origins = self._origins
+        marks = [union(origins.of(variable)) for variable in moved]
+        return all(axis in origins.batches for axis in axes) and any(
+            mask and not any(mask & origins.batches[axis] for axis in axes) for mask in marks
+        )
+
+    def _gather(self, site: Site, moved: Sequence[Var], collective: Collective) -> ForcedMove:
+        origins, equation = self._origins, site.equation
+        is_library = internals.is_jax_function(equation)
+        operation = equation.params["name"].lstrip("_") if is_library else site.primitive
+        seen = ForcedMove(number=0, cause="operation", operation=operation)
+        sources = union(union(origins.of(variable)) for variable in moved) or -1
+        split = [
+            (variable, dim)
+            for variable in equation.invars
+            for axis, dim, origin in origins.claims(variable)
+            if axis in collective.axes and sources >> origin & 1
+        ]
+        across = [pair for pair in split if _works_across([equation], *pair)]
+        is_flat = is_library or not jaxprs.bodies(equation)
+        if call := is_flat and _has(equation, internals.OPAQUE_CALLS):
+            remedies = tuple((change,) for change in self._per_block(site))
+            return replace(seen, cause="opaque", operation=call, remedies=remedies)
+        is_sliced = site.primitive == "scan" or (site.in_loop and site.primitive == "dynamic_slice")
+        is_matmul = is_flat and any(map(own_flops, _inside(equation)))
+        is_in_passing = is_matmul or not across or (_has(equation, _LOOKUPS) and not is_sliced)
+        meets_batch = any(origins.is_activation(v, collective.axes[0]) for v in equation.invars)
+        if is_in_passing and meets_batch and self._is_weight(moved, collective.axes):
+            return replace(seen, cause="batch")
+        if is_matmul:
+            return replace(seen, cause="matmul")
+        changes: list[Change] = []
+        if across:
+            seen = replace(seen, cause="loop" if is_sliced else "operation", dim=across[0][1])
+        elif is_flat and _has(equation, _NOT_SPLIT_BY_XLA):
+            seen, changes = replace(seen, cause="opaque"), list(self._per_block(site))
+        for variable, dim in (across or split)[:1]:
+            changes += self._elsewhere(site, variable, dim)
+        return replace(seen, remedies=tuple((change,) for change in changes))
+
+    def _elsewhere(self, site: Site, variable: Var, dim: int) -> Iterator[Change]:
+        """The same axes, on a dimension that the site leaves alone."""
+        origins, shape = self._origins, shape_of(variable)
+        spec, marks = origins.inherited(variable), origins.of(variable)
+        own = origins.best(marks[dim] & origins.split_over[spec[dim][0]])
+        assert own is not None
+        same_input = union(
+            1 << n for n, x in enumerate(origins.all) if x.name == origins.all[own].name
+        )
+        maker = self._program.sites.producer.get(variable)
+        for other in range(len(shape)):
+            wanted = with_axes(spec, other, spec[dim])
+            if other == dim or not divides(wanted, shape, self._mesh):
+                continue
+            if _works_across([site.equation], variable, other):
+                continue
+            if (number := origins.best(marks[other] & same_input)) is not None:
+                yield origins.all[number].given(spec[dim])
+            place = maker and constraints.place_for(origins.expressions, maker, variable)
+            if place and place[1] is variable and not self._mesh.explicit:
+                yield Constrain(place[0], (wanted,))
+            return
+
+    def _per_block(self, site: Site) -> Iterator[PerBlock]:
+        """The innermost call around the site that could take blocks in place of arrays."""
+        expressions = self._origins.expressions
+        for outer in site.lineage():
+            for expression in editable(outer):
+                node, runs = syntax.node_of(expression), expressions.runs(expression)
+                if not isinstance(node, ast.Call) or len(runs) != 1:
+                    continue
+                is_forward_only = not expressions.runs(expression, transposed=True)
+                if is_forward_only and (change := self._on_blocks(expression, runs[0], node)):
+                    yield change
+                    return
+        if not self._program.sites.attribution.only_in:
+            run = [site for site in self._program.sites.all if not site.parent]
+            names: list[ast.expr] = [ast.Name(item.name) for item in self._program.inputs]
+            is_flat = all(item.name.isidentifier() for item in self._program.inputs)
+            if is_flat and (
+                change := self._on_blocks(None, run, ast.Call(ast.Name(""), names, []))
+            ):
+                yield change
+
+    def _on_blocks(self, at: Expression | None, run: Run, call: ast.Call) -> PerBlock | None:
+        origins = self._origins
+        operands = origins.expressions.operands(run)
+        specs = list(map(origins.inherited, operands))
+        split = {v: spec for v, spec in zip(operands, specs) if axes_in(spec)}
+        results = {origins.inherited(v) for _, v in origins.expressions.results(run)}
+        equations = [site.equation for site in run]
+        dims = ((v, dim) for v, spec in split.items() for dim, axes in enumerate(spec) if axes)
+        if len(results) != 1 or not split or any(_works_across(equations, *pair) for pair in dims):
+            return None
+        if not axes_in(spec := results.pop()):
+            return None
+        named = {self._program.name_of(run[0], v): its for v, its in split.items()}
+        mentioned = {node.id for node in ast.walk(call) if isinstance(node, ast.Name)}
+        if len(call.args) == len(split) and len(set(split.values())) == 1 and not call.keywords:
+            return PerBlock(at, tuple(specs), tuple(split.values()), (), spec)
+        if len(named) < len(split) or not named.keys() <= mentioned:
+            return None
+        if at is None:
+            arguments = tuple(named.get(ast.unparse(each), ()) for each in call.args)
+            return PerBlock(at, tuple(specs), arguments, (), spec)
+        return PerBlock(at, tuple(specs), tuple(named.values()), tuple(named), spec)

@@ -1,0 +1,271 @@
+"""Traces repeated work and moving activations back to where a split was lost, or never made."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from shardbook.engine.interop import dimensions, internals, jaxprs
+from shardbook.engine.interop.aliases import Equation, Var
+from shardbook.engine.interop.dimensions import Marks, bits, shape_of, union
+from shardbook.engine.read.causes import constraints
+from shardbook.engine.read.causes.origins import Origins
+from shardbook.engine.read.causes.repetition import Repetition
+from shardbook.engine.read.communication import Cause
+from shardbook.engine.read.propagation import Propagation
+from shardbook.engine.reflect import code_files, syntax
+from shardbook.engine.trace.expressions import is_transposed
+from shardbook.engine.trace.sites import Site
+from shardbook.model.changes import Change, Constrain, Remedy
+from shardbook.model.layout import Spec, axes_in, divides, with_axes
+from shardbook.model.observations import MissingSplit
+from shardbook.model.record import Collective
+
+_MOST_CONSTRAINTS = 4
+_LOGICAL = "with_logical_constraint"
+
+
+def moving_activations(
+    origins: Origins, collectives: Sequence[Collective], causes: Mapping[int, Cause]
+) -> dict[int, set[str]]:
+    """The collectives that undo a split which an activation could have kept, with those axes."""
+    found = {}
+    for number, (site, moved) in causes.items():
+        collective = collectives[number]
+        is_asked = collective.whole and collective.consumer in internals.PLACING
+        if not site or site.is_manual or collective.consumer == "output" or is_asked:
+            continue
+        each = [
+            {
+                axis
+                for axis, _, origin in origins.claims(variable)
+                if origins.is_activation(variable, axis) and not origins.needed_whole >> origin & 1
+            }
+            for variable in moved
+        ]
+        if each and (axes := set(collective.axes).intersection(*each)):
+            found[number] = axes
+    return found
+
+
+@dataclass(eq=False)
+class _Loss:
+    site: Site
+    variable: Var
+    axis: str
+    dim: int
+    origin: int
+    spec: Spec
+    is_asked: bool
+    behind: _Loss | None = None
+    """The later constraint that it only follows."""
+
+
+@dataclass
+class _Bill:
+    """What the lack of a split over one axis costs."""
+
+    losses: dict[_Loss, None] = field(default_factory=dict)
+    sites: dict[Site, Repetition] = field(default_factory=dict)
+    collectives: set[int] = field(default_factory=set)
+
+
+class MissingSplits:
+    def __init__(self, origins: Origins, propagation: Propagation) -> None:
+        self._origins, self._propagation, self._mesh = origins, propagation, origins.mesh
+        self._losses: list[_Loss] = []
+        self._numbers: dict[tuple[Site, Var, str], int] = {}
+        self._over: dict[str, int] = defaultdict(int)
+        self._touched: dict[Site | None, int] = {}
+        self._specs: dict[Var, Spec] = {}
+        jaxpr = origins.program.jaxpr
+        dimensions.follow(jaxpr, [(0,) * len(shape_of(v)) for v in jaxpr.invars], self._visit)
+
+    def _visit(self, equation: Equation, operands: list[Marks], results: list[Marks]) -> None:
+        """Here the marks are losses, each carried on until the split is back."""
+        site = self._origins.site_of.get(id(equation))
+        if not site:
+            return
+        if not jaxprs.bodies(equation) or internals.is_jax_function(equation):
+            for number, variable in enumerate(equation.outvars):
+                results[number] = self._marked(site, variable, list(results[number]))
+        self._touched[site] = union(itertools.chain(*operands, *results))
+
+    def _marked(self, site: Site, variable: Var, marks: list[int]) -> Marks:
+        asked = constraints.asked_by(site)
+        is_closed = asked is not None and not site.equation.params.get("unconstrained_dims")
+        spec = asked if is_closed else self._propagation.spec_of(variable, site)
+        if spec is None:
+            return tuple(marks)
+        self._specs[variable] = spec
+        for axis, dim, origin in self._origins.claims(variable):
+            earlier = [self._losses[number] for number in bits(marks[dim] & self._over[axis])]
+            if axis in spec[dim]:
+                marks[dim] &= ~self._over[axis]
+            elif not earlier or (is_closed and not any(loss.is_asked for loss in earlier)):
+                if is_transposed(site):
+                    continue
+                number = self._numbers.setdefault((site, variable, axis), len(self._losses))
+                if number == len(self._losses):
+                    self._losses.append(_Loss(site, variable, axis, dim, origin, spec, is_closed))
+                for loss in earlier:
+                    loss.behind = loss.behind or self._losses[number]
+                self._over[axis] |= 1 << number
+                marks[dim] |= 1 << number
+        return tuple(marks)
+
+    def _behind(self, site: Site | None, axis: str) -> list[_Loss]:
+        found = (self._losses[n] for n in bits(self._touched.get(site, 0) & self._over[axis]))
+        return [loss.behind or loss for loss in found]
+
+    def _idle_axes(self, site: Site, factor: int) -> Sequence[str]:
+        """Those along which a matmul is repeated."""
+        equation = site.equation
+        used = axes_in(self._specs.get(equation.outvars[0]))
+        free = [axis for axis in self._origins.split_over if axis not in used]
+        summed = {axis for atom in equation.invars for axis, *_ in self._origins.claims(atom)}
+        free.sort(key=lambda axis: (not self._behind(site, axis), axis in summed))
+        subsets = (c for n in range(len(free)) for c in itertools.combinations(free, n + 1))
+        return next((axes for axes in subsets if self._mesh.size(axes) == factor), ())
+
+    def _is_deliberate(self, loss: _Loss) -> bool:
+        """A constraint that moves the axis to where weights have it, or that gives a result."""
+        origins = self._origins
+        others = origins.split_over[loss.axis] & ~origins.of(loss.variable)[loss.dim]
+        is_moved = loss.axis in axes_in(loss.spec) and any(
+            len(origins.all[number].spec) > 1 for number in bits(others)
+        )
+        is_result = any(loss.variable is variable for variable in origins.program.jaxpr.outvars)
+        return loss.is_asked and (is_moved or is_result)
+
+    def read(
+        self,
+        repeated: Mapping[Site, Repetition],
+        moving: Mapping[int, set[str]],
+        collectives: Sequence[Collective],
+        causes: Mapping[int, Cause],
+    ) -> Iterator[MissingSplit]:
+        bills: dict[str, _Bill] = defaultdict(_Bill)
+        for site, repetition in repeated.items():
+            for axis in self._idle_axes(site, repetition.factor):
+                bills[axis].sites[site] = repetition
+                bills[axis].losses.update(dict.fromkeys(self._behind(site, axis)))
+        for number, axes in moving.items():
+            for axis in sorted(axes):
+                behind = self._behind(causes[number].site, axis)
+                if losses := [loss for loss in behind if not self._is_deliberate(loss)]:
+                    bills[axis].losses.update(dict.fromkeys(losses))
+        alike: dict[Site | None, dict[str, _Bill]] = defaultdict(dict)
+        for axis in filter(bills.__contains__, self._mesh.axes):
+            bill = bills[axis]
+            bill.losses = dict.fromkeys(sorted(bill.losses, key=lambda loss: loss.site.number))
+            bill.collectives = {
+                number
+                for number, (site, _) in causes.items()
+                if axis in collectives[number].axes
+                if not bill.losses.keys().isdisjoint(self._behind(site, axis))
+            }
+            alike[next((loss.site for loss in bill.losses), None)][axis] = bill
+        for group in alike.values():
+            yield self._describe(group)
+
+    def _describe(self, bills: dict[str, _Bill]) -> MissingSplit:
+        axes = tuple(bills)
+        losses = [loss for bill in bills.values() for loss in bill.losses]
+        sites = {site: each for bill in bills.values() for site, each in bill.sites.items()}
+        worst = max(
+            sites, key=lambda s: (not s.backward, sites[s].surplus_flops, -s.number), default=None
+        )
+        seen = self._lost(losses, axes) if losses else self._never_made(worst, axes)
+        seen = replace(
+            seen,
+            collectives=tuple(sorted({n for bill in bills.values() for n in bill.collectives})),
+        )
+        if not worst:
+            return seen
+        factor = self._mesh.size(axis for axis in axes if worst in bills[axis].sites)
+        return replace(
+            seen,
+            work=worst.source,
+            factor=factor,
+            surplus_flops=sum(each.surplus_flops for each in sites.values()),
+            surplus_bytes=sum(each.surplus_bytes for each in sites.values()),
+        )
+
+    def _lost(self, losses: list[_Loss], axes: tuple[str, ...]) -> MissingSplit:
+        changes = {c.at: c for loss in losses[::-1] if (c := self._restoring(loss, axes))}
+        remedy: Remedy = tuple(changes.values())[::-1][:_MOST_CONSTRAINTS]
+        first, program = losses[0], self._origins.program
+        at = self._restoring(first, axes)
+        source, name = first.site.source, program.name_of(first.site, first.variable)
+        if at and not program.sites.attribution.only_in:
+            source = at.at.source
+        return MissingSplit(
+            at and syntax.assigned_name(at.at) or name,
+            source,
+            axes=axes,
+            cause="constraint" if first.is_asked else "compiler",
+            dim=first.dim,
+            origin=self._origins.all[first.origin].name,
+            spec=first.spec,
+            idle_call=self._idle_call(),
+            remedies=(remedy,) if remedy else (),
+        )
+
+    def _restoring(self, loss: _Loss, axes: Sequence[str]) -> Constrain | None:
+        expressions = self._origins.expressions
+        if set(axes) & set(self._mesh.explicit):
+            return None
+        if loss.is_asked:
+            at, value = constraints.written_at(expressions, loss.site), loss.variable
+        else:
+            at, value = constraints.place_for(expressions, loss.site, loss.variable) or (None, None)
+        if at is None:
+            return None
+        inherited = self._origins.inherited(value)
+        spec = with_axes(self._specs.get(value, inherited), None, axes)
+        for dim, entry in enumerate(inherited):
+            spec = with_axes(spec, dim, [a for a in entry if a in axes or a in spec[dim]])
+        is_valid = set(axes) & set(axes_in(spec)) and divides(spec, shape_of(value), self._mesh)
+        return Constrain(at, (spec,), replaces=loss.is_asked) if is_valid else None
+
+    def _never_made(self, site: Site | None, axes: tuple[str, ...]) -> MissingSplit:
+        assert site
+        origins, result = self._origins, site.equation.outvars[0]
+        marks, shape = origins.of(result), shape_of(result)
+        spec = self._specs.get(result, ((),) * len(shape))
+        ranked = origins.by_rank(marks)
+        dims = [dim for dim in ranked if divides(with_axes(spec, dim, axes), shape, self._mesh)]
+        changes: list[Change] = []
+        for dim in dims[:2]:
+            number = origins.best(marks[dim])
+            if number is not None and not set(axes) & set(axes_in(origins.all[number].spec)):
+                changes.append(origins.all[number].given(axes))
+            elif place := constraints.place_for(origins.expressions, site, result):
+                is_typed = set(axes) & set(self._mesh.explicit)
+                if place[1] is result and not is_typed:
+                    changes.append(Constrain(place[0], (with_axes(spec, dim, axes),)))
+        first = origins.best(marks[(dims or ranked)[0]]) if ranked else None
+        origin = None if first is None else origins.all[first]
+        return MissingSplit(
+            origin.name if origin else origins.program.name_of(site, result),
+            site.source,
+            axes=axes,
+            cause="never made",
+            dim=origin.dim if origin else 0,
+            origin=origin.name if origin else "",
+            spec=origin.spec if origin else None,
+            idle_call=self._idle_call(),
+            remedies=tuple((change,) for change in changes),
+        )
+
+    def _idle_call(self) -> str:
+        """flax's logical constraint returns its operand when it finds no mesh or no rules."""
+        sites = self._origins.program.sites.all
+        codes = {code for site in sites for code, _ in internals.frames(site.equation)}
+        calls = any(
+            _LOGICAL in c.co_names and not code_files.is_framework(c.co_filename) for c in codes
+        )
+        return _LOGICAL if calls and not any(code.co_name == _LOGICAL for code in codes) else ""

@@ -1,0 +1,137 @@
+"""Which input's dimension each dimension of each variable comes from."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from shardbook.engine.interop import dimensions, jaxprs
+from shardbook.engine.interop.aliases import Equation, Var
+from shardbook.engine.interop.dimensions import Marks, bits, shape_of, union
+from shardbook.engine.read.useful_work import own_flops
+from shardbook.engine.trace.expressions import Expressions
+from shardbook.engine.trace.program import Program
+from shardbook.model.changes import Respec
+from shardbook.model.layout import Spec, with_axes
+from shardbook.model.record import Record
+
+
+class Origin(NamedTuple):
+    name: str
+    dim: int
+    spec: Spec
+    """The whole input's."""
+
+    def given(self, axes: Sequence[str]) -> Respec:
+        """Its input, with these axes on this dimension."""
+        return Respec("input", self.name, with_axes(self.spec, self.dim, axes))
+
+
+class Origins:
+    """An origin is known by its number, which is its bit in a variable's marks."""
+
+    def __init__(self, program: Program, record: Record) -> None:
+        self.program, self.mesh = program, record.mesh
+        self.all: list[Origin] = []
+        self.split_over = {axis: 0 for axis, size in record.mesh.shape.items() if size > 1}
+        self._marks: dict[Var, Marks] = {}
+        for variable, value in zip(program.input_variables, record.with_role("input")):
+            spec = value.layout and value.layout.spec or ((),) * len(value.shape)
+            self._marks[variable] = tuple(1 << len(self.all) + dim for dim in range(len(spec)))
+            for dim, axes in enumerate(spec):
+                for axis in self.split_over.keys() & axes:
+                    self.split_over[axis] |= 1 << len(self.all)
+                self.all.append(Origin(value.name, dim, spec))
+        self.site_of = {id(site.equation): site for site in program.sites.all}
+        self.contracted = self.needed_whole = 0
+        """Those that the forward pass sums over; and of them, those whose split it cannot use."""
+        self._work: dict[Var, float] = {}
+        dimensions.follow(program.jaxpr, list(map(self.of, program.jaxpr.invars)), self._visit)
+
+    def _visit(self, equation: Equation, operands: list[Marks], results: list[Marks]) -> None:
+        for atom, marks in zip((*equation.invars, *equation.outvars), (*operands, *results)):
+            if any(marks):
+                self._marks[atom] = marks
+        site = self.site_of.get(id(equation))
+        if (flops := own_flops(equation)) and not (site and site.backward):
+            self._work[equation.outvars[0]] = flops
+            if equation.primitive.name == "dot_general":
+                for left, right in zip(*equation.params["dimension_numbers"][0]):
+                    self._contract(operands[0][left], operands[1][right])
+
+    def _contract(self, left: int, right: int) -> None:
+        self.contracted |= left | right
+        for split in self.split_over.values():
+            if left & right & split or not (left & split and right & split):
+                self.needed_whole |= (left | right) & split
+
+    def of(self, atom: Var) -> Marks:
+        known = jaxprs.is_variable(atom) and self._marks.get(atom)
+        return known or (0,) * len(shape_of(atom))
+
+    @cached_property
+    def expressions(self) -> Expressions:
+        return Expressions(self.program.sites)
+
+    @cached_property
+    def _rank(self) -> list[tuple[float, ...]]:
+        """A batch is never summed over, and runs through all the work. A weight's stops short."""
+        work, sizes = Counter[int](), Counter[int]()
+        for variable, marks in self._marks.items():
+            for mask in filter(None, marks):
+                sizes[mask] += variable.aval.size
+                work[mask] += int(self._work.get(variable, 0))
+        totals = [[0, 0] for _ in self.all]
+        for mask, size in sizes.items():
+            for number in bits(mask):
+                totals[number][0] += work[mask]
+                totals[number][1] += size
+        return [
+            (flops and not self.contracted >> n & 1, flops, -origin.dim, size, -n)
+            for n, (origin, (flops, size)) in enumerate(zip(self.all, totals))
+        ]
+
+    def best(self, mask: int) -> int | None:
+        return max(bits(mask), key=self._rank.__getitem__, default=None)
+
+    def by_rank(self, marks: Marks) -> list[int]:
+        """An array's dimensions, the likeliest to be a batch first."""
+        found = {dim: self.best(mask) for dim, mask in enumerate(marks)}
+        known = {dim: self._rank[n] for dim, n in found.items() if n is not None}
+        return sorted(found, key=lambda dim: known.get(dim, (2,) if dim == 0 else ()))[::-1]
+
+    @cached_property
+    def batches(self) -> dict[str, int]:
+        """For each axis that splits a batch, that origin as a mask."""
+        best = {axis: self.best(mask) for axis, mask in self.split_over.items()}
+        masks = {axis: 1 << number for axis, number in best.items() if number is not None}
+        return {axis: mask for axis, mask in masks.items() if not mask & self.contracted}
+
+    @cached_property
+    def _of_activations(self) -> int:
+        return 1 << (self.best((1 << len(self.all)) - 1) or 0)
+
+    def is_activation(self, atom: Var, axis: str) -> bool:
+        wanted = self._of_activations | self.batches.get(axis, 0)
+        return any(mask & wanted for mask in self.of(atom))
+
+    def claims(self, atom: Var) -> Iterator[tuple[str, int, int]]:
+        """The splits that it would inherit from the inputs: each axis, dimension and origin."""
+        marks, shape = self.of(atom), shape_of(atom)
+        for axis, split in self.split_over.items():
+            if (wanted := self.best(union(marks) & split)) is not None:
+                dim = next(dim for dim, mask in enumerate(marks) if mask >> wanted & 1)
+                if shape[dim] % self.mesh.shape[axis] == 0:
+                    yield axis, dim, wanted
+
+    def inherited(self, atom: Var) -> Spec:
+        claims = sorted(self.claims(atom), key=self._major_first)
+        return tuple(
+            tuple(axis for axis, at, _ in claims if at == dim) for dim in range(len(shape_of(atom)))
+        )
+
+    def _major_first(self, claim: tuple[str, int, int]) -> int:
+        origin = self.all[claim[2]]
+        return origin.spec[origin.dim].index(claim[0])

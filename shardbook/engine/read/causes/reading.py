@@ -1,0 +1,47 @@
+"""Looks for causes, and no further than the record gives reason to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from shardbook.analysis.findings import splits
+from shardbook.engine.read.causes.forced_moves import ForcedMoves
+from shardbook.engine.read.causes.full_copies import full_copies
+from shardbook.engine.read.causes.missing_splits import MissingSplits, moving_activations
+from shardbook.engine.read.causes.origins import Origins
+from shardbook.engine.read.causes.repetition import repetitions
+from shardbook.engine.read.communication import Traffic
+from shardbook.engine.read.propagation import Propagation
+from shardbook.engine.read.stage import Stage
+from shardbook.engine.trace.program import Program
+from shardbook.model.observations import Observation
+from shardbook.model.record import Record
+from shardbook.model.work import total
+
+
+def causes(
+    program: Program,
+    record: Record,
+    traffic: Traffic,
+    early: Stage,
+    warnings: tuple[str, ...],
+    propagation: Propagation,
+) -> Iterator[Observation]:
+    work, collectives = record.work, record.collectives
+    surplus = total(work.steps, "flops") - work.useful_flops if work else 0
+    repeated = repetitions(early, len(record.mesh.devices)) if surplus >= 1 else {}
+    if not splits.is_sizeable(sum(each.surplus_flops for each in repeated.values()), record):
+        repeated = {}
+    added = [collectives[number] for number in traffic.causes]
+    may_dominate = splits.dominates(added, record)
+    if not (repeated or warnings or may_dominate or any(c.whole or c.in_loop for c in added)):
+        return
+    origins = Origins(program, record)
+    yield from full_copies(origins, warnings)
+    yield from ForcedMoves(origins).read(collectives, traffic.causes)
+    moving = moving_activations(origins, collectives, traffic.causes) if may_dominate else {}
+    if not splits.dominates([collectives[number] for number in moving], record):
+        moving = {}
+    if repeated or moving:
+        found = MissingSplits(origins, propagation)
+        yield from found.read(repeated, moving, collectives, traffic.causes)

@@ -1,0 +1,49 @@
+"""The matrix multiplications that several devices each do alike."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+from shardbook.engine.interop import internals, jaxprs
+from shardbook.engine.read.stage import Stage
+from shardbook.engine.read.useful_work import own_flops
+from shardbook.engine.trace.sites import Site
+from shardbook.hlo.flops import MATMULS, flops_of
+
+_LEAST_FACTOR = 1.5
+"""Padding and a convolution's halo add less."""
+
+
+class Repetition(NamedTuple):
+    factor: int
+    surplus_flops: float
+    surplus_bytes: int
+
+
+def repetitions(stage: Stage, devices: int) -> dict[Site, Repetition]:
+    """Outside ``shard_map``, where the user has said what each device does."""
+    made = defaultdict(list)
+    for instruction in stage.module.instructions():
+        if instruction.opcode in MATMULS and (site := stage.own_site(instruction)):
+            made[site].append(instruction)
+    found = {}
+    for site, instructions in made.items():
+        inside = (inner for body in jaxprs.bodies(site.equation) for inner in jaxprs.walk(body))
+        equations = [site.equation, *inside]
+        loops = {"scan", "while", "shard_map", internals.RAGGED_DOT}
+        if site.is_manual or any(equation.primitive.name in loops for equation in equations):
+            continue
+        trips = math.prod(
+            s.equation.params["length"] for s in site.lineage() if s.primitive == "scan"
+        )
+        contexts = [stage.contexts.get(x.computation.name) for x in instructions]
+        counts = [0 if not c else trips if c.count is None else c.count for c in contexts]
+        done = sum(flops_of(x) * count for x, count in zip(instructions, counts))
+        needed = sum(map(own_flops, equations)) * trips / devices
+        if needed and done >= _LEAST_FACTOR * needed:
+            result = instructions[-1].shapes[0]
+            held = round(result.size * result.itemsize * trips * (1 - needed / done))
+            found[site] = Repetition(min(round(done / needed), devices), done - needed, held)
+    return found

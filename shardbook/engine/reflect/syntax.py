@@ -1,0 +1,106 @@
+"""From an instruction of the user's code to its expression, and edits to the text around it."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import linecache
+from collections.abc import Iterable
+from functools import lru_cache
+from types import CodeType
+from typing import NamedTuple
+
+from shardbook.engine.reflect import code_files
+from shardbook.model.source import Expression, Span
+
+_OPERATIONS = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript, ast.Attribute)
+
+
+@lru_cache(maxsize=2**14)
+def _span_at(code: CodeType, _filename: str, offset: int) -> Span:
+    """Code objects from two files can be equal."""
+    line, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
+    return line or 0, start or 0, last or 0, end or 0
+
+
+def expression_at(code: CodeType, offset: int) -> Expression:
+    span = _span_at(code, code.co_filename, max(offset, 0))
+    return Expression(code.co_filename, span, code_files.source_at(code, span[0]))
+
+
+def text_of(filename: str) -> str:
+    return "".join(linecache.getlines(filename))
+
+
+@lru_cache(maxsize=8)
+def _parsed(text: str) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+def span_of(node: ast.stmt | ast.expr) -> Span:
+    return node.lineno, node.col_offset, node.end_lineno or 0, node.end_col_offset or 0
+
+
+def _around(expression: Expression) -> list[ast.stmt | ast.expr]:
+    """The nodes that hold it, outermost first."""
+    start, end = expression.span[:2], expression.span[2:]
+    return [
+        node
+        for node in ast.walk(_parsed(text_of(expression.filename)))
+        if isinstance(node, ast.stmt | ast.expr)
+        and span_of(node)[:2] <= start
+        and end <= span_of(node)[2:]
+    ]
+
+
+def node_of(expression: Expression) -> ast.expr | ast.AugAssign | None:
+    """None without its source. A method call's instruction may start later than its node."""
+    ending = [node for node in _around(expression) if span_of(node)[2:] == expression.span[2:]]
+    return next((n for n in reversed(ending) if isinstance(n, (*_OPERATIONS, ast.AugAssign))), None)
+
+
+def statements_around(expression: Expression) -> list[ast.stmt]:
+    return [node for node in _around(expression) if isinstance(node, ast.stmt)]
+
+
+def assigned_name(expression: Expression) -> str:
+    """The variable that takes its value as it is."""
+    node, statements = node_of(expression), statements_around(expression)
+    if isinstance(node, ast.AugAssign):
+        return ast.unparse(node.target)
+    last = statements[-1] if statements else None
+    if isinstance(last, ast.Assign) and last.value is node:
+        return last.targets[0].id if isinstance(last.targets[0], ast.Name) else ""
+    return ""
+
+
+def code_of(filename: str, node: ast.stmt | ast.expr) -> str:
+    return ast.get_source_segment(text_of(filename), node) or ast.unparse(node)
+
+
+class Edit(NamedTuple):
+    span: Span
+    text: str
+
+
+def before(node: ast.stmt | ast.expr, text: str) -> Edit:
+    return Edit(span_of(node)[:2] * 2, text)
+
+
+def after(node: ast.stmt | ast.expr, text: str) -> Edit:
+    return Edit(span_of(node)[2:] * 2, text)
+
+
+def edited(filename: str, edits: Iterable[Edit], first: int = 1, last: int | None = None) -> str:
+    """The lines from ``first`` to ``last``, with the edits that fall among them."""
+    lines = [line.encode() for line in linecache.getlines(filename)[first - 1 : last]]
+    starts = [0, *itertools.accumulate(map(len, lines))]
+    text = b"".join(lines)
+    for (line, start, end_line, end), new in sorted(edits, key=lambda edit: edit.span)[::-1]:
+        if first <= line and end_line < first + len(lines):
+            head, tail = starts[line - first] + start, starts[end_line - first] + end
+            text = text[:head] + new.encode() + text[tail:]
+    return text.decode().rstrip("\n")

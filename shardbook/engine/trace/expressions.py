@@ -1,0 +1,165 @@
+"""Which equations each of the user's expressions made, and which variable is its value."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from types import CodeType
+
+from shardbook.engine.interop import internals, jaxprs
+from shardbook.engine.interop.aliases import Var
+from shardbook.engine.interop.dimensions import shape_of
+from shardbook.engine.reflect import code_files, syntax
+from shardbook.engine.trace.sites import Site, Sites
+from shardbook.model.source import Expression
+
+Run = list[Site]
+"""One evaluation of an expression: equations that follow each other in one jaxpr."""
+_SEVERAL_RESULTS = ("scan", "while", "cond")
+
+
+def _expressions(frames: Iterable[tuple[CodeType, int]]) -> Iterator[Expression]:
+    for code, offset in frames:
+        if not code_files.is_framework(code.co_filename):
+            yield syntax.expression_at(code, offset)
+
+
+def stack_of(site: Site) -> Iterator[Expression]:
+    """Innermost first, within the equation's own trace."""
+    return _expressions(internals.frames(site.equation))
+
+
+def editable(site: Site) -> list[Expression]:
+    """Those outside any ``vmap``. Inside one, the user's arrays lack a dimension of ours."""
+    if site.parent and any(internals.is_batched(x.equation) for x in site.parent.lineage()):
+        return []
+    return list(_expressions(internals.frames_outside_vmap(site.equation)))
+
+
+def is_transposed(site: Site) -> bool:
+    """In the backward pass proper, and not in what that computes again."""
+    again = any(internals.is_recomputed(outer.equation) for outer in site.lineage())
+    return site.backward and not again
+
+
+def _variables(atoms: list[Var]) -> list[Var]:
+    return list(filter(jaxprs.is_variable, atoms))
+
+
+class Expressions:
+    def __init__(self, sites: Sites) -> None:
+        self._sites = sites
+        self._runs: dict[tuple[Expression, bool], list[Run]] = defaultdict(list)
+        self._users: dict[tuple[Site | None, Var], list[Site]] = defaultdict(list)
+        self._makers: dict[tuple[Site | None, Var], Site] = {}
+        previous: dict[Site | None, Site] = {}
+        for site in sites.all:
+            for expression in dict.fromkeys(stack_of(site)):
+                runs = self._runs[expression, is_transposed(site)]
+                run = next((r for r in reversed(runs) if r[-1].parent is site.parent), None)
+                if run and run[-1] is previous[site.parent]:
+                    run.append(site)
+                else:
+                    runs.append([site])
+            if site.equation.outvars:
+                previous[site.parent] = site
+            previous.setdefault(site.parent, site)
+            for variable in _variables(site.equation.invars) if site.equation.outvars else ():
+                self._users[site.parent, variable].append(site)
+            self._makers.update({(site.parent, v): site for v in site.equation.outvars})
+
+    def runs(self, expression: Expression, *, transposed: bool = False) -> list[Run]:
+        return self._runs.get((expression, transposed), [])
+
+    def _results_of(self, parent: Site | None) -> list[Var]:
+        jaxprs_here = jaxprs.bodies(parent.equation) if parent else [self._sites.jaxpr]
+        return _variables([variable for body in jaxprs_here for variable in body.outvars])
+
+    def operands(self, run: Run) -> list[Var]:
+        made = {variable for site in run for variable in site.equation.outvars}
+        taken = (v for site in run for v in _variables(site.equation.invars))
+        return [variable for variable in dict.fromkeys(taken) if variable not in made]
+
+    def results(self, run: Run) -> list[tuple[Site, Var]]:
+        """All that it makes for others."""
+        own, parent = set(run), run[0].parent
+        returned = set(self._results_of(parent))
+        made = ((site, variable) for site in run for variable in site.equation.outvars)
+        return [(s, v) for s, v in made if v in returned or set(self._users[parent, v]) - own]
+
+    def values(self, run: Run) -> list[tuple[Site, Var]]:
+        """What it hands on. Under ``grad`` it also makes residuals, which are not among them."""
+        own, parent = set(run), run[0].parent
+        made = {variable: site for site in run for variable in site.equation.outvars}
+        used = [
+            (site, variable)
+            for variable, site in made.items()
+            if any(
+                u not in own and not self._only_backward(u) for u in self._users[parent, variable]
+            )
+        ]
+        # A jaxpr's own results come before its residuals.
+        returned = [(made[v], v) for v in self._results_of(parent) if v in made]
+        return used or returned[:1]
+
+    def _only_backward(self, site: Site) -> bool:
+        return is_transposed(site) or (site.backward and bool(jaxprs.bodies(site.equation)))
+
+    def value(self, run: Run) -> tuple[Site, Var] | None:
+        """None unless it is one array."""
+        values = self.values(run)
+        is_one = len(values) == 1 and values[0][0].primitive not in _SEVERAL_RESULTS
+        return values[0] if is_one else None
+
+    def run_with(self, expression: Expression, site: Site) -> Run:
+        return next((run for run in self.runs(expression) if site in run), [])
+
+    def giving(self, site: Site) -> Iterator[tuple[Expression, Site, Var]]:
+        """The expressions around a site that always give one array of one shape, and that array."""
+        for expression in editable(site):
+            run = self.run_with(expression, site)
+            values = filter(None, map(self.value, self.runs(expression)))
+            if run and (own := self.value(run)) and len({shape_of(v) for _, v in values}) == 1:
+                yield expression, *own
+
+    @cached_property
+    def _cotangents(self) -> set[tuple[Site | None, Var]]:
+        found: set[tuple[Site | None, Var]] = set()
+        for site in filter(is_transposed, self._sites.all):
+            equation = site.equation
+            for body in jaxprs.bodies(equation):
+                pairs = list(zip(jaxprs.operands_of(equation, body), body.invars))
+                inner = [
+                    v for atom, v in pairs if _variables([atom]) and (site.parent, atom) in found
+                ]
+                if site.primitive == "scan":
+                    first, count = internals.scan_arity(equation)
+                    inner += body.invars[first : first + count]
+                found.update((site, variable) for variable in inner)
+            found.update((site.parent, variable) for variable in equation.outvars)
+        return found
+
+    def cotangents(self, expression: Expression) -> list[tuple[Site | None, Var]]:
+        """Those of its values, each with the site whose body holds it."""
+        values = list(filter(None, map(self.value, self.runs(expression))))
+        if not values:
+            return []
+        site, variable = values[0]
+        if runs := self.runs(expression, transposed=True):
+            each = (((run[0].parent, v) for v in self.operands(run)) for run in runs)
+            fitting = (
+                [x for x in keys if x in self._cotangents and shape_of(x[1]) == shape_of(variable)]
+                for keys in each
+            )
+            if found := [key for keys in fitting for key in keys[:1]]:
+                return found
+        # A sum has no equation in the backward pass. Its terms have its cotangent.
+        for term in _variables(site.equation.invars)[::-1] if site.primitive == "add" else ():
+            maker = self._makers.get((site.parent, term))
+            is_own = maker and self._users[site.parent, term] == [site]
+            for inner, *_ in itertools.islice(self.giving(maker), 1) if maker and is_own else ():
+                if inner != expression and (found := self.cotangents(inner)):
+                    return found
+        return []

@@ -1,0 +1,167 @@
+"""Collectives and random draws that run without complaint, but probably not as they were meant."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from shardbook.engine.interop import internals, jaxprs
+from shardbook.engine.interop.aliases import Equation, Var
+from shardbook.engine.trace.dataflow import NOTHING, Dataflow, Facts, Scope, Unproven, spec_axes
+from shardbook.engine.trace.program import Program
+from shardbook.engine.trace.sites import Site
+from shardbook.model.observations import FickleDraw, Observation, OddCollective
+
+_SUMS = ("psum", "psum_scatter")
+_UNSAFE_FLAG = "xla_tpu_spmd_rng_bit_generator_unsafe"
+
+
+class _Data(NamedTuple):
+    """Computed from the body's arguments. Summing a constant counts the devices."""
+
+
+class _Sum(NamedTuple):
+    site: Site
+    axis: str
+
+
+class Suspects(Dataflow):
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._shape = dict(program.mesh.shape) if program.mesh else {}
+        # By site, since a loop's body is seen again until its facts settle.
+        self._found: dict[tuple[Site, str], Observation | None] = {}
+        super().__init__(program.sites)
+
+    @property
+    def observations(self) -> list[Observation]:
+        return [*filter(None, self._found.values()), *self._draws_under_jit()]
+
+    def enter(self, operand: Facts) -> Facts:
+        return operand | {_Data()} | {f.axis for f in operand if isinstance(f, Unproven)}
+
+    def step(self, equation: Equation, operands: Sequence[Facts], scope: Scope) -> Facts:
+        facts, site = super().step(equation, operands, scope), scope.site
+        if not (site and scope.manual):
+            return facts
+        name, given = internals.public_name(equation.primitive.name), NOTHING.union(*operands)
+        axes = [axis for axis in jaxprs.collective_axes(equation) if axis in scope.manual]
+        if name in (*_SUMS, "ppermute") and axes:
+            same = [axis for axis in axes if axis not in given]
+            self._found[site, "operand"] = self._odd(site, same, given) if same else None
+        if name == "psum" and not equation.params.get("axis_index_groups"):
+            facts |= {_Sum(site, axis) for axis in axes if axis in given and not site.backward}
+        if name in internals.OPAQUE_CALLS - internals.CALLBACKS:
+            facts |= scope.manual  # A kernel may ask where it runs.
+        if name == internals.RANDOM_BITS and scope.manual & given and _is_vmapped_rbg(equation):
+            self._found[site, "draw"] = FickleDraw("", site.source, cause="vmap")
+        return facts
+
+    def _odd(self, site: Site, same: list[str], given: Facts) -> OddCollective | None:
+        (operand, *_), result = site.equation.invars, site.equation.outvars[0]
+        if site.backward:
+            maps = (outer.equation for outer in site.lineage() if outer.primitive == "shard_map")
+            if site.primitive not in ("psum", "psum2") or next(maps).params["check_vma"]:
+                return None
+            if not self._is_divided(operand, same):
+                return self._seen(site, "backward scale", same)
+            return self._seen(site, "backward", same) if operand.aval.size > 1 else None
+        if _Data() not in given:
+            return None
+        if site.primitive.startswith("ppermute"):
+            is_full = len(site.equation.params["perm"]) == math.prod(map(self._shape.get, same))  # type: ignore[arg-type]
+            return self._seen(site, "permute", same) if is_full else None
+        return None if self._is_averaged(site, result) else self._seen(site, "copies", same)
+
+    def _is_averaged(self, site: Site, total: Var) -> bool:
+        """As by ``pmean``, which leaves a copy as it is."""
+        later = (s for s in self.sites.all[site.number :] if s.primitive == "div")
+        return any(
+            s.equation.invars[0] is total and not self.of(s.equation.invars[1]) for s in later
+        )
+
+    def _is_divided(self, cotangent: Var, axes: Sequence[str]) -> bool:
+        """Whether the sum only undoes a division, as ``pmean``'s or ``shard_map``'s own."""
+        pending, seen = [cotangent], set()
+        while pending:
+            variable = pending.pop()
+            site = self.sites.producer.get(variable) if jaxprs.is_variable(variable) else None
+            if site and site.backward and site not in seen:
+                seen.add(site)
+                if site.primitive == "div" and _is_multiple(
+                    site.equation.invars[1], self._size(axes)
+                ):
+                    return True
+                pending += site.equation.invars
+            elif jaxprs.is_variable(variable) and not site:
+                return True  # It comes from outside, where JAX divides it.
+        return False
+
+    def _size(self, axes: Sequence[str]) -> int:
+        return math.prod(self._shape.get(axis, 1) for axis in axes)
+
+    def _seen(self, site: Site, cause: Any, axes: Sequence[str], name: str = "") -> OddCollective:
+        equation = site.equation
+        aval = equation.invars[0].aval
+        return OddCollective(
+            name or self._program.name_of(site, *equation.invars, *equation.outvars),
+            site.source,
+            cause=cause,
+            collective=internals.public_name(site.primitive),
+            axes=tuple(axes),
+            size=self._size(axes),
+            nbytes=aval.size * aval.dtype.itemsize,
+        )
+
+    def leave(self, equation: Equation, results: Sequence[Facts], scope: Scope) -> None:
+        blocks = jaxprs.bodies(equation)[0].outvars
+        for facts, spec, block, result in zip(
+            results, equation.params["out_specs"], blocks, equation.outvars
+        ):
+            tiled = spec_axes(spec) - facts
+            sums = [fact for fact in facts if isinstance(fact, _Sum) and fact.axis in tiled]
+            name = self._program.name_of(scope.site, result)
+            # A residual that grad saves has no name, and a single number is shown per device.
+            if sums and block.aval.size > 1 and (name or not self._is_residual(result)):
+                site = max((fact.site for fact in sums), key=lambda site: site.number)
+                axes = sorted(fact.axis for fact in sums if fact.site is site)
+                self._found[site, "result"] = self._seen(site, "tiled", axes, name)
+
+    def _is_residual(self, variable: Var) -> bool:
+        users = (s for s in self.sites.all if any(x is variable for x in s.equation.invars))
+        return all(site.backward for site in users)
+
+    def _draws_under_jit(self) -> Iterator[FickleDraw]:
+        if math.prod(self._shape.values()) == 1:
+            return
+        flags = f"{os.environ.get('LIBTPU_INIT_ARGS', '')} {self._program.compiler_options}"
+        is_unsafe = _UNSAFE_FLAG in flags and f"{_UNSAFE_FLAG}=false" not in flags.lower()
+        if not is_unsafe and jax.threefry_partitionable.value:
+            return
+        for site in self.sites.all:
+            for equation in () if site.is_manual else _draws(site.equation):
+                is_rbg = "rbg" in str(equation.invars[0].aval.dtype)
+                if is_unsafe if is_rbg else not jax.threefry_partitionable.value:
+                    yield FickleDraw(
+                        "", site.source, cause="unsafe" if is_rbg else "unpartitionable"
+                    )
+                    return
+
+
+def _draws(equation: Equation) -> list[Equation]:
+    inner = jaxprs.walk(equation.params["jaxpr"]) if internals.is_jax_function(equation) else ()
+    return [e for e in (equation, *inner) if e.primitive.name == internals.RANDOM_BITS]
+
+
+def _is_vmapped_rbg(equation: Equation) -> bool:
+    """Under ``vmap``, these generators draw everything from the first key."""
+    keys = equation.invars[0].aval
+    return "rbg" in str(keys.dtype) and keys.size > 1
+
+
+def _is_multiple(divisor: Var, size: int) -> bool:
+    return not jaxprs.is_variable(divisor) and float(divisor.val) % size == 0

@@ -1,0 +1,1 @@
+"""A changed program, planned again: behind What if and the fixes that findings offer."""

@@ -1,0 +1,110 @@
+"""A cell under trial: with other specs for What if, and with a finding's remedies."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from shardbook.engine import pipeline
+from shardbook.engine.cell.runs import CellRun
+from shardbook.engine.execute.options import Options
+from shardbook.engine.reflect import syntax
+from shardbook.engine.trace.program import Program
+from shardbook.engine.trials.remembered import RememberedCell
+from shardbook.engine.trials.signature import Signature, Specs
+from shardbook.engine.trials.subject import Subject
+from shardbook.engine.trials.wording import Wording
+from shardbook.model.changes import Change, Constrain, PassIn, PerBlock, Remedy, Respec
+from shardbook.model.record import Record
+from shardbook.model.source import Expression
+
+
+class Replanner:
+    """It traces the body again, and so keeps neither the program nor its constants."""
+
+    def __init__(self, ran: CellRun, record: Record) -> None:
+        self.remembered = RememberedCell(ran.bound, ran.execution.program)
+        self.signature = Signature(ran.bound.cell, self.remembered.leaves, ran.results, record)
+        self.manual = tuple(
+            filter(ran.bound.cell.manual_axes(ran.bound.mesh).__contains__, record.mesh.axes)
+        )
+        self._options = replace(ran.execution.options, plan=True, progress=Options().progress)
+
+    def plan(self, sizes: tuple[int, ...], changes: Specs) -> tuple[str, Callable[[], Record]]:
+        """The magic line, and what compiles it."""
+        line, cell = self.signature.changed(changes, sizes)
+
+        def planned() -> Record:
+            with pipeline.engaged():
+                run = CellRun.of(*self.remembered.traced(cell, sizes), self._options)
+                return run.account().record
+
+        return line, planned
+
+
+def _specs(changes: Sequence[Change]) -> Specs:
+    return {(c.role, c.name): c.spec for c in changes if isinstance(c, Respec | PassIn)}
+
+
+class CellSubject(Subject):
+    def __init__(self, ran: CellRun, record: Record) -> None:
+        program, bound = ran.execution.program, ran.bound
+        super().__init__(program, ran.execution.options, Wording(program))
+        self._replanner, self._sizes = Replanner(ran, record), record.mesh.sizes
+        self._signature, self._body = self._replanner.signature, bound.cell.body
+        self._is_unseen = ran.results.reads_only_values
+        self._has_jax = getattr(bound.notebook.get("jax"), "__name__", "") == "jax"
+        self._helpers = {*bound.cell.body.reads, *bound.shared} - set(bound.cell.body.assigned)
+
+    def allows(self, remedy: Remedy) -> bool:
+        """A spec must be one that the magic line can give, and leave the body's blocks alone."""
+        signature, manual = self._signature, self._replanner.manual
+        known = {(value.role, value.name) for value in signature.changeable}
+        known |= {("input", name) for name in self._body.reads if not manual}
+        return all(
+            key in known
+            and all(
+                [axis for axis in new if axis in manual] == [axis for axis in old if axis in manual]
+                for new, old in zip(spec, signature.spec(key))
+            )
+            for key, spec in _specs(remedy).items()
+        )
+
+    def can_try_unasked(self, remedy: Remedy) -> bool:
+        """The body's Python runs once, unless nobody could tell."""
+        return self._is_unseen or not self.retyping(remedy)
+
+    def retraced(self, changes: Sequence[Respec]) -> Program:
+        _, cell = self._signature.changed(_specs(changes))
+        return self._replanner.remembered.traced(cell, self._sizes)[1]
+
+    def fix(self, remedy: Remedy) -> str:
+        return self._wording.of(remedy, self._signature.changed(_specs(remedy))[0])
+
+    def _helper(self, at: Expression) -> tuple[str, int, int] | None:
+        """The file and lines of a notebook's function that the cell could define for itself."""
+        outermost = next(iter(syntax.statements_around(at)), None)
+        if not (outermost and at.source.file.endswith(" cell")):
+            return None
+        names = [getattr(node, "id", "") for node in getattr(outermost, "targets", ())]
+        if isinstance(outermost, ast.FunctionDef):
+            names = [outermost.name]
+        first = min(node.lineno for node in [outermost, *getattr(outermost, "decorator_list", ())])
+        return (at.filename, first, outermost.end_lineno or 0) if self._helpers & {*names} else None
+
+    def fixed_cell(self, remedy: Remedy) -> str | None:
+        """None if a change is in code that the cell cannot redefine."""
+        own, edits = self._body.filename, self._wording.edits(remedy)
+        places = [c.at for c in remedy if isinstance(c, Constrain | PerBlock) and c.at]
+        helpers = dict.fromkeys(self._helper(at) for at in places if at.filename != own)
+        if None in helpers or not all(map(syntax.node_of, places)):
+            return None
+        return "\n".join(
+            [
+                self._signature.changed(_specs(remedy))[0],
+                *(["import jax"] if places and not self._has_jax else []),
+                *(syntax.edited(x[0], edits[x[0]], *x[1:]) + "\n" for x in filter(None, helpers)),
+                syntax.edited(own, edits[own], 2),
+            ]
+        )

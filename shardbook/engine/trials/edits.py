@@ -1,0 +1,143 @@
+"""Makes changes in a traced program, so that the user's Python need not run again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import jax
+from jax.sharding import NamedSharding
+
+from shardbook.engine.interop import internals, jaxprs, layouts
+from shardbook.engine.interop.aliases import Equation, Jaxpr, Var
+from shardbook.engine.trace.expressions import Expressions
+from shardbook.engine.trace.program import Input, Program
+from shardbook.engine.trace.sites import Site, Sites
+from shardbook.engine.trials.per_block import as_shard_map
+from shardbook.model.changes import Change, Constrain, Donate, PassIn, PerBlock, Respec
+from shardbook.model.layout import Spec
+from shardbook.model.notation import variable_of
+
+
+def sharding_for(program: Program, spec: Spec) -> NamedSharding:
+    assert program.mesh
+    return NamedSharding(program.mesh, layouts.partition_spec(spec))
+
+
+class _Editor:
+    def __init__(self, program: Program) -> None:
+        self._program, self._expressions = program, Expressions(program.sites)
+        self._site_of = {id(site.equation): site for site in program.sites.all}
+        self._added: dict[tuple[Site | None, Var], tuple[Sequence[Spec], Equation]] = {}
+        """By the body that holds it: a variable's new constraints, and whose line they have."""
+        self._replaced: dict[Site, Sequence[Spec]] = {}
+        self._instead: dict[Site, list[Equation]] = {}
+
+    def constrain(self, change: Constrain) -> None:
+        """A constraint on a value is also one on its cotangent, in the opposite order."""
+        expressions, specs = self._expressions, change.specs
+        runs = expressions.runs(change.at)
+        if not runs:
+            raise ValueError(f"The program has nothing from {change.at.source.where}.")
+        if change.replaces:
+            backward = expressions.runs(change.at, transposed=True)
+            for each, its in ((runs, specs), (backward, specs[::-1])):
+                sites = (s for run in each for s in run if s.primitive in internals.PLACING)
+                self._replaced.update(dict.fromkeys(sites, its))
+            return
+        for site, variable in filter(None, map(expressions.value, runs)):
+            self._added[site.parent, variable] = specs, site.equation
+        for key in expressions.cotangents(change.at):
+            maker = self._program.sites.producer.get(key[1]) or key[0] or runs[0][-1]
+            self._added[key] = specs[::-1], maker.equation
+
+    def on_blocks(self, change: PerBlock) -> None:
+        program, expressions = self._program, self._expressions
+        assert program.mesh
+        whole = [[site for site in program.sites.all if not site.parent]]
+        (run,) = expressions.runs(change.at) if change.at else whole
+        ends = expressions.operands(run), [variable for _, variable in expressions.results(run)]
+        mapped = as_shard_map([site.equation for site in run], *ends, change, program.mesh)
+        self._instead.update({**{site: [] for site in run}, run[-1]: [mapped]})
+
+    def _constraints(self, variable: Var, specs: Sequence[Spec], like: Equation) -> list[Equation]:
+        equations = []
+        for spec in specs:
+            sharding = sharding_for(self._program, spec)
+            constrained = jax.make_jaxpr(
+                lambda x, s=sharding: jax.lax.with_sharding_constraint(x, s)
+            )
+            (equation,) = constrained(variable.aval).eqns
+            equations.append(equation.replace(invars=[variable], source_info=like.source_info))
+            variable = equation.outvars[0]
+        return equations
+
+    def edited(self, jaxpr: Jaxpr, parent: Site | None = None) -> Jaxpr:
+        opened, equations = jaxprs.opened(jaxpr), list[Equation]()
+        renamed: dict[Var, Var] = {}
+
+        def now(atoms: Sequence[Var]) -> list[Var]:
+            return [renamed.get(x, x) if jaxprs.is_variable(x) else x for x in atoms]
+
+        def add_constraints(variables: Sequence[Var]) -> None:
+            for variable in variables:
+                if (parent, variable) in self._added:
+                    equations.extend(self._constraints(variable, *self._added[parent, variable]))
+                    renamed[variable] = equations[-1].outvars[0]
+
+        add_constraints(opened.invars)
+        for old in opened.eqns:
+            site = self._site_of.get(id(old))
+            if site is None:
+                return jaxpr  # One of JAX's own functions.
+            if site in self._replaced:
+                (operand,) = now(old.invars)
+                new = self._constraints(operand, self._replaced[site], old)
+                equations += new
+                renamed[old.outvars[0]] = new[-1].outvars[0] if new else operand
+                continue
+            inner = jaxprs.map_bodies(old, lambda body, s=site: self.edited(body, s))  # type: ignore[misc]
+            for equation in self._instead.get(site, [inner]):
+                equations.append(equation.replace(invars=now(equation.invars)))
+                add_constraints(equation.outvars)
+        return internals.with_results(jaxprs.with_equations(jaxpr, equations), now(opened.outvars))
+
+
+def _with_ends_changed(program: Program, changes: Sequence[Change]) -> Program:
+    specs = {(c.role, c.name): c.spec for c in changes if isinstance(c, Respec)}
+    passed = {c.name: c.spec for c in changes if isinstance(c, PassIn)}
+    donated = {c.name for c in changes if isinstance(c, Donate)}
+    supply, inputs, constants = iter(program.inputs), [], dict(program.constants)
+    for variable in program.jaxpr.invars:
+        if variable not in constants:
+            item = next(supply)
+            if (spec := specs.get(("input", item.name))) is not None:
+                item = replace(item, sharding=sharding_for(program, spec))
+            inputs.append(replace(item, donated=item.donated or variable_of(item.name) in donated))
+        elif (name := program.constant_names[variable]) in passed:
+            sharding = sharding_for(program, passed[name])
+            inputs.append(
+                Input(name, layouts.abstract(constants.pop(variable), sharding), sharding)
+            )
+    outputs = [
+        item if spec is None else replace(item, sharding=sharding_for(program, spec), asked=True)
+        for item in program.outputs
+        for spec in [specs.get(("output", item.name))]
+    ]
+    return replace(program, inputs=inputs, outputs=outputs, constants=constants)
+
+
+def changed(program: Program, changes: Sequence[Change]) -> Program:
+    """An input's new spec must leave its type as it is."""
+    program = _with_ends_changed(program, changes)
+    if not any(isinstance(change, Constrain | PerBlock) for change in changes):
+        return program
+    editor = _Editor(program)
+    with program.in_mesh():
+        for change in changes:
+            if isinstance(change, Constrain):
+                editor.constrain(change)
+            elif isinstance(change, PerBlock):
+                editor.on_blocks(change)
+        jaxpr = editor.edited(program.jaxpr)
+    return replace(program, sites=Sites(jaxpr, program.sites.attribution))

@@ -1,0 +1,169 @@
+"""Tries the remedies of a record's findings, and offers those that were seen to help."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from shardbook.analysis import findings
+from shardbook.analysis.findings import RULES
+from shardbook.engine.trials.subject import Subject
+from shardbook.model.changes import Change, Figures, Remedy, Tried
+from shardbook.model.omissions import problem_of
+from shardbook.model.record import Finding, Record
+
+MOST_TRIALS = 4
+_PARTIAL_GAIN = 0.25
+"""What a fix must save of a figure, if the finding is still there afterwards."""
+_TRADE_OFF = 1.1
+
+
+class _Trial(NamedTuple):
+    remedy: Remedy
+    tried: Tried
+    findings: tuple[Finding, ...]
+    """Those of the changed program."""
+    is_solved: bool
+    brought: list[Finding]
+    """The warnings and errors that it adds."""
+
+    @property
+    def ratios(self) -> dict[str, float]:
+        pairs = zip(Figures._fields, *self.tried)
+        return {key: (b + 1) / (a + 1) for key, a, b in pairs if a is not None and b is not None}
+
+    @property
+    def is_flawless(self) -> bool:
+        return self.is_solved and not self.brought and max(self.ratios.values()) < _TRADE_OFF
+
+    @property
+    def rank(self) -> tuple[bool, int, float]:
+        return not self.is_solved, len(self.brought), math.prod(self.ratios.values())
+
+
+def _is_among(finding: Finding, others: tuple[Finding, ...]) -> bool:
+    return any((other.code, other.name) == (finding.code, finding.name) for other in others)
+
+
+def _helps(finding: Finding, trial: _Trial) -> bool:
+    if any(other.severity == "error" for other in trial.brought):
+        return False
+    if finding.code == "layout-drift":
+        return trial.is_solved  # What it costs falls on the next step, and is in no figure.
+    best = min((trial.ratios.get(aim, 1) for aim in RULES[finding.code].aims), default=1)
+    is_proof_needed = finding.code == "large-transfer" or not trial.is_solved
+    return best <= 1 - _PARTIAL_GAIN if is_proof_needed else best < 1
+
+
+def _target_of(change: Change) -> tuple[object, ...]:
+    return tuple(getattr(change, key, None) for key in ("role", "name", "at"))
+
+
+def _extended(finding: Finding, trial: _Trial) -> list[Remedy]:
+    """With what the changed program's own findings suggest."""
+    left = [other for other in trial.findings if _is_among(other, (finding,))] + trial.brought
+    done = set(map(_target_of, trial.remedy))
+    more = (
+        tuple(change for change in remedy if _target_of(change) not in done)
+        for other in left
+        for remedy in other.remedies
+    )
+    return [trial.remedy + changes for changes in more if changes][:1]
+
+
+class _Trials:
+    def __init__(self, record: Record, subject: Subject) -> None:
+        self._record, self._subject = record, subject
+        self.left = MOST_TRIALS
+
+    def _trial(self, finding: Finding, remedy: Remedy) -> _Trial:
+        before, after = self._record, self._subject.plan(remedy)
+        if not after.compiled:
+            raise ValueError("The compiler refused it.")
+        # A plan cannot know what a ragged exchange sends. No remedy changes that.
+        ragged = sum(c.total_bytes for c in before.collectives if c.ragged_bytes)
+        figures = after.figures._replace(bytes_sent=after.figures.bytes_sent + ragged)
+        loud = tuple(other for other in after.findings if other.severity != "note")
+        brought = [other for other in loud if not _is_among(other, before.findings)]
+        is_solved = not _is_among(finding, after.findings if finding.severity == "note" else loud)
+        return _Trial(remedy, Tried(before.figures, figures), after.findings, is_solved, brought)
+
+    def _best(self, finding: Finding, most: int) -> tuple[_Trial | None, list[str]]:
+        """And what became of the others."""
+        queue, helpful, failures = list(finding.remedies), [], []
+        for _ in range(most):
+            if not queue:
+                break
+            remedy = queue.pop(0)
+            self.left -= 1
+            change = " ".join(self._subject.fix(remedy).split())
+            try:
+                trial = self._trial(finding, remedy)
+            except Exception as error:  # JAX or XLA may refuse the changed program in any way.
+                failures.append(f"Could not be planned. {change} ({problem_of(error)})")
+                continue
+            extended = list(filter(self._subject.allows, _extended(finding, trial)))
+            if not _helps(finding, trial):
+                failures.append(f"Did not help. {change} ({trial.tried})")
+                queue += extended
+                continue
+            helpful.append(trial)
+            if trial.is_flawless:
+                break
+            queue[:0] = extended
+        return min(helpful, key=lambda trial: trial.rank, default=None), failures
+
+    def settled(self, finding: Finding, most: int, others: list[Finding]) -> list[Finding]:
+        """The finding after at most so many trials, and the others that its fix leaves."""
+        best, failures = self._best(finding, most)
+        finding = replace(finding, remedies=(), evidence=(*finding.evidence, *failures))
+        if not best:
+            message = f"{finding.message} No change that was tried helped."
+            return (
+                others
+                if finding.severity == "note"
+                else [replace(finding, message=message), *others]
+            )
+        cured = [
+            other
+            for other in others
+            if RULES[other.code].aims and other.severity != "error" and not other.tried
+            if not _is_among(other, best.findings)
+        ]
+        remarks = [f"The fix also removes {x.code}: {x.headline}" for x in cured]
+        remarks += [f"The fix brings {x.code}: {x.headline}" for x in best.brought]
+        fixed = replace(
+            finding,
+            severity=RULES[finding.code].severity
+            if finding.severity == "note"
+            else finding.severity,
+            fix=self._subject.fix(best.remedy),
+            fixed_cell=self._subject.fixed_cell(best.remedy),
+            tried=best.tried,
+            evidence=(*remarks, *finding.evidence),
+        )
+        return [fixed, *(other for other in others if other not in cured)]
+
+
+def is_pending(record: Record) -> bool:
+    return any(finding.remedies for finding in record.findings)
+
+
+def tried(record: Record, subject: Subject, *, is_asked: bool = True) -> Record:
+    """What there is no trial left for keeps its remedies, for another call."""
+    trials, codes = _Trials(record, subject), list(RULES)
+    found = [
+        replace(finding, remedies=tuple(filter(subject.allows, finding.remedies)))
+        for finding in record.findings
+    ]
+
+    def is_ready(finding: Finding) -> bool:
+        unseen = is_asked or all(map(subject.can_try_unasked, finding.remedies))
+        return bool(finding.remedies) and unseen
+
+    while trials.left and (ready := list(filter(is_ready, found))):
+        first = min(ready, key=lambda finding: codes.index(finding.code))
+        most = max(trials.left - len(ready) + 1, min(trials.left, 2))
+        found = trials.settled(first, most, [other for other in found if other is not first])
+    return replace(record, findings=findings.in_order(found))

@@ -1,0 +1,84 @@
+"""A program that is kept, without its data, to be planned again with changes."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jax.sharding import Mesh
+
+from shardbook.engine import pipeline
+from shardbook.engine.execute.options import Options
+from shardbook.engine.interop import versions
+from shardbook.engine.trace.functions import as_shapes, trace_function
+from shardbook.engine.trace.program import Program
+from shardbook.engine.trials import edits
+from shardbook.engine.trials.wording import Wording
+from shardbook.model.changes import Change, Remedy, Respec
+from shardbook.model.record import Record
+
+
+class Subject(ABC):
+    def __init__(self, program: Program, options: Options, wording: Wording) -> None:
+        self.program, self._wording = program.without_data(), wording
+        self._options = replace(options, plan=True, previews=False)
+
+    def retyping(self, changes: Sequence[Change]) -> list[Respec]:
+        """On Explicit axes a spec is part of a type, so the Python must be traced for it."""
+        is_typed = self.program.mesh and self.program.mesh.explicit_axes
+        return [c for c in changes if is_typed and isinstance(c, Respec) and c.role == "input"]
+
+    def allows(self, remedy: Remedy) -> bool:
+        """Whether the user could make these changes and get the same results."""
+        return True
+
+    def can_try_unasked(self, remedy: Remedy) -> bool:
+        return True
+
+    @abstractmethod
+    def retraced(self, changes: Sequence[Respec]) -> Program:
+        """From the user's Python, with these inputs changed."""
+
+    def fix(self, remedy: Remedy) -> str:
+        return self._wording.of(remedy)
+
+    def fixed_cell(self, remedy: Remedy) -> str | None:
+        return None
+
+    def plan(self, changes: Sequence[Change]) -> Record:
+        with pipeline.engaged():
+            typed = self.retyping(changes)
+            program = self.retraced(typed) if typed else self.program
+            return pipeline.run(edits.changed(program, changes), self._options).record
+
+
+class FunctionSubject(Subject):
+    def __init__(
+        self,
+        program: Program,
+        options: Options,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> None:
+        has_mesh = program.mesh is not None and versions.ambient_mesh() == program.mesh
+        scope = getattr(inspect.unwrap(function), "__globals__", {})
+        names = [n for n, x in list(scope.items()) if isinstance(x, Mesh) and x == program.mesh]
+        mesh = next((name for name in names if not name.startswith("_")), "mesh")
+        wording = Wording(program, mesh, has_mesh=has_mesh)
+        super().__init__(replace(program, sets_mesh=has_mesh), options, wording)
+        is_typed = program.mesh and program.mesh.explicit_axes
+        self._call = (function, *as_shapes(args, kwargs)) if is_typed else None
+
+    def retraced(self, changes: Sequence[Respec]) -> Program:
+        assert self._call
+        old = self.program
+        shardings = {change.name: edits.sharding_for(old, change.spec) for change in changes}
+        with old.in_mesh(), contextlib.redirect_stdout(io.StringIO()):
+            new = trace_function(*self._call, shardings)
+        return replace(new, sets_mesh=old.sets_mesh, compiler_options=old.compiler_options)

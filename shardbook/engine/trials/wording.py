@@ -1,0 +1,170 @@
+"""A remedy as instructions and code: the line, the variable and the exact spec."""
+
+from __future__ import annotations
+
+import ast
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import jax
+
+from shardbook.analysis.findings.draft import grouped, with_code
+from shardbook.engine.reflect import syntax
+from shardbook.engine.reflect.syntax import Edit
+from shardbook.engine.trace.program import Program
+from shardbook.model.changes import Constrain, Donate, PassIn, PerBlock, Remedy, Respec
+from shardbook.model.layout import Spec
+from shardbook.model.notation import is_assignable, spec_as_python
+from shardbook.model.units import some_of
+
+_CONSTRAIN = "jax.lax.with_sharding_constraint"
+_MOST_NAMED = 6
+_LONGEST_LINE = 160
+Inner = Constrain | PerBlock
+
+
+def _spec(spec: Spec) -> str:
+    return f"jax.{spec_as_python(spec)}"
+
+
+class Wording:
+    def __init__(self, program: Program, mesh: str = "mesh", *, has_mesh: bool = True) -> None:
+        """``mesh`` is the user's name for it. With ``has_mesh``, it is set, so bare specs do."""
+        self._mesh, self._has_mesh = mesh, has_mesh
+        self._function = program.title if program.title.isidentifier() else "f"
+        self._cell_file = program.sites.attribution.only_in
+        self._is_typed = bool(program.mesh and program.mesh.explicit_axes)
+        self._declared = {item.name for item in program.inputs if item.declared}
+        self._shapes = {x.name for x in program.inputs if isinstance(x.value, jax.ShapeDtypeStruct)}
+
+    def _sharding(self, spec: Spec) -> str:
+        return f"jax.NamedSharding({self._mesh}, {_spec(spec)})"
+
+    def _wrapper(self, change: Inner) -> tuple[str, str]:
+        """What goes before and after the code that it applies to."""
+        if isinstance(change, Constrain):
+            spell = _spec if self._has_mesh else self._sharding
+            closing = "".join(f", {spell(spec)})" for spec in change.specs)
+            return f"{_CONSTRAIN}(" * len(change.specs) or "(", closing or ")"
+        specs, names = ", ".join(map(_spec, change.arguments)), ", ".join(change.names)
+        options = [
+            *([] if self._has_mesh else [f"mesh={self._mesh}"]),
+            f"in_specs={specs if len(change.arguments) == 1 else f'({specs})'}",
+            f"out_specs={_spec(change.results)}, check_vma=False)",
+        ]
+        closing = ", " + ", ".join(options)
+        if names:
+            return f"jax.shard_map(lambda {names}: ", f"{closing}({names})"
+        return "jax.shard_map(", closing
+
+    def _edits(self, change: Inner) -> list[Edit]:
+        node = change.at and syntax.node_of(change.at)
+        if not node:
+            return []
+        opening, closing = self._wrapper(change)
+        if isinstance(node, ast.AugAssign):
+            target = ast.unparse(node.target)
+            return [syntax.after(node, f"; {target} = {opening}{target}{closing}")]
+        if isinstance(node, ast.Call) and isinstance(change, Constrain) and change.replaces:
+            call, array = syntax.span_of(node), syntax.span_of(node.args[0])
+            return [Edit(call[:2] + array[:2], opening), Edit(array[2:] + call[2:], closing)]
+        if isinstance(node, ast.Call) and isinstance(change, PerBlock) and not change.names:
+            node = node.func
+        return [syntax.before(node, opening), syntax.after(node, closing)]
+
+    def edits(self, remedy: Remedy) -> dict[str, list[Edit]]:
+        """By file. Of two that meet, the inner expression's comes first."""
+        found: dict[str, list[Edit]] = defaultdict(list)
+        inner = [(c.at, c) for c in remedy if isinstance(c, Inner) and c.at]
+        for at, change in sorted(inner, key=lambda pair: pair[0].span[:2], reverse=True):
+            found[at.filename] += self._edits(change)
+        return found
+
+    def _inside(self, remedy: Remedy) -> Iterator[str]:
+        edits = self.edits(remedy)
+        inner = [change for change in remedy if isinstance(change, Inner)]
+        for change, *_ in grouped(inner, lambda change: change.at and change.at.source):
+            opening, closing = self._wrapper(change)
+            proviso = ", if it treats each block on its own" if isinstance(change, PerBlock) else ""
+            if not change.at:
+                code = f"{opening}{self._function}{closing}"
+                yield with_code(f"Call the function on blocks{proviso}:", code)
+                continue
+            at, node = change.at, syntax.node_of(change.at)
+            where = f"line {at.source.line}" if at.filename == self._cell_file else at.source.where
+            code = f"{opening}…{closing}"
+            if node:
+                statement = syntax.statements_around(at)[-1]
+                first, _, last, _ = syntax.span_of(
+                    node if hasattr(statement, "body") else statement
+                )
+                code = textwrap.dedent(syntax.edited(at.filename, edits[at.filename], first, last))
+            name = syntax.assigned_name(at)
+            if isinstance(change, PerBlock):
+                action = "Make the call on blocks"
+            elif change.replaces:
+                action = "Change the constraint" + (f" of {name}" if name else "")
+            else:
+                action = f"Constrain {name or 'the result'}"
+            yield with_code(f"{action} on {where}{proviso}:", code)
+
+    def _inputs(self, changes: Sequence[Respec]) -> str:
+        names, sharding = [change.name for change in changes], self._sharding(changes[0].spec)
+        listed = some_of(names, _MOST_NAMED)
+        also = ", and in the jit's in_shardings" if self._declared.intersection(names) else ""
+        if len(names) > _MOST_NAMED or not all(map(is_assignable, names)):
+            return with_code(f"Give {listed} this sharding where it is made{also}:", sharding)
+        code = [
+            f"{name} = {name}.update(sharding={sharding})"
+            if name in self._shapes
+            else f"{name} = jax.device_put({name}, {sharding})"
+            for name in names
+        ]
+        return with_code(f"Place {some_of(names, 1)} so before the call{also}:", *code)
+
+    def _ends(self, remedy: Remedy) -> Iterator[str]:
+        respecs = [change for change in remedy if isinstance(change, Respec)]
+        for group in grouped(respecs, lambda change: (change.role, change.spec)):
+            if group[0].role == "input":
+                yield self._inputs(group)
+                continue
+            names, sharding = (
+                some_of((c.name for c in group), _MOST_NAMED),
+                self._sharding(group[0].spec),
+            )
+            if names in ("out", "result") and not self._is_typed:
+                code = f"jax.jit({self._function}, out_shardings={sharding})"
+                yield with_code("Ask for the result's sharding:", code)
+            elif self._is_typed:
+                code = f"jax.sharding.reshard(…, {sharding})"
+                yield with_code(f"Reshard {names} where it is returned:", code)
+            else:
+                yield with_code(f"Give {names} this sharding in the jit's out_shardings:", sharding)
+        for change in remedy:
+            if isinstance(change, PassIn):
+                yield with_code(
+                    f"Make {change.name} an argument of the function, and pass it as:",
+                    f"jax.device_put({change.name}, {self._sharding(change.spec)})",
+                )
+        if donated := tuple(change.name for change in remedy if isinstance(change, Donate)):
+            yield with_code(
+                f"Donate {some_of(donated)}, and use only the results afterwards:",
+                f"jax.jit({self._function}, donate_argnames={donated!r})",
+            )
+
+    def _on_the_line(self, remedy: Remedy, line: str) -> Iterator[str]:
+        specs = [change for change in remedy if isinstance(change, Respec | PassIn)]
+        each = []
+        for group in grouped(specs, lambda change: (change.role, change.spec)):
+            names = some_of((change.name for change in group), _MOST_NAMED)
+            side = "the output " if group[0].role == "output" else ""
+            each.append(f"{side}{names} the spec {spec_as_python(group[0].spec)}")
+        sentence = f"On line 1, give {', and '.join(each)}"
+        if specs:
+            yield with_code(f"{sentence}:", line) if len(line) <= _LONGEST_LINE else f"{sentence}."
+
+    def of(self, remedy: Remedy, magic_line: str = "") -> str:
+        """With a cell's corrected ``magic_line``, specs are changed there."""
+        ends = self._on_the_line(remedy, magic_line) if magic_line else self._ends(remedy)
+        return "\n".join([*ends, *self._inside(remedy)])

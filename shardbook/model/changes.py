@@ -1,0 +1,87 @@
+"""Changes to a program that a trial can make, and what a trial measures."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardbook.model.layout import Spec
+from shardbook.model.source import Expression
+from shardbook.model.units import format_bytes, format_flops
+
+
+@dataclass(frozen=True)
+class Respec:
+    """Another spec for an input or an output."""
+
+    role: str
+    name: str
+    spec: Spec
+
+
+@dataclass(frozen=True)
+class Constrain:
+    """Constraints on an expression's value, each time that it is evaluated."""
+
+    at: Expression
+    specs: tuple[Spec, ...]
+    """Applied in turn."""
+    replaces: bool = False
+    """The expression is itself a constraint, which gives way. With no specs, it is removed."""
+
+
+@dataclass(frozen=True)
+class Donate:
+    name: str
+
+
+@dataclass(frozen=True)
+class PassIn:
+    """An array that the program closes over becomes an argument."""
+
+    name: str
+    spec: Spec
+    role = "input"
+
+
+@dataclass(frozen=True)
+class PerBlock:
+    """A call is made under ``shard_map``, on the blocks of its arguments."""
+
+    at: Expression | None
+    """None for the whole function."""
+    operands: tuple[Spec, ...]
+    """For the arrays that it reads, in the order in which it first does."""
+    arguments: tuple[Spec, ...]
+    """The specs of the call's arguments, as they are written, or else those of ``names``."""
+    names: tuple[str, ...]
+    """The variables in the call that are split, unless they are just its arguments."""
+    results: Spec
+
+
+Change = Respec | Constrain | Donate | PassIn | PerBlock
+Remedy = tuple[Change, ...]
+"""Changes that are tried together."""
+
+
+class Figures(NamedTuple):
+    """Per device."""
+
+    bytes_sent: int
+    memory: int | None
+    flops: int | None
+
+
+class Tried(NamedTuple):
+    before: Figures
+    after: Figures
+
+    def __str__(self) -> str:
+        """What fell, and then what rose."""
+        units = (format_bytes, " sent"), (format_bytes, " held"), (format_flops, "")
+        sides: dict[bool, list[str]] = {False: [], True: []}
+        for (write, verb), old, new in zip(units, self.before, self.after):
+            if old is not None and new is not None and write(old) != write(new):
+                sides[new > old].append(f"{write(old)} → {write(new)}{verb}")
+        changes = "; but ".join(", ".join(side) for side in sides.values() if side)
+        return f"{changes}, per device" if changes else "the same traffic, memory and work"
