@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -155,3 +156,21 @@ def ragged_oracle(operand, output, starts, sizes, landings, groups):
 def shaped(mesh, shape, *spec, dtype="bfloat16", **memory):
     sharding = jax.NamedSharding(mesh, jax.P(*spec), **memory)
     return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+
+def code_in(text):
+    """The indented lines of a fix or an error."""
+    return textwrap.dedent("\n".join(x for x in text.splitlines() if x.startswith("    ")))
+
+
+def with_fix(source, text):
+    """The source, with each line that a fix or an error writes anew."""
+    lines = source.splitlines()
+    for number, code in re.findall(r"(?m)^.*line (\d+)\b.*:\n((?:    .*\n?)+)", text):
+        old = lines[int(number) - 1]
+        lines[int(number) - 1] = old[: len(old) - len(old.lstrip())] + code.strip()
+    return "\n".join(lines)
+
+
+def loud(report):
+    return [finding for finding in report.findings if finding.severity != "note"]

@@ -79,7 +79,7 @@ class FullCopyWarning(Observation):
 
     @property
     def summary(self) -> str:
-        said = re.search(r"from sharding .*?\} to \{.*?\}", self.text)
+        said = re.search(r"from sharding .*?\} to \{.*?\}(?= efficiently| without)", self.text)
         return said[0] if said else self.text[:300]
 
 

@@ -11,6 +11,7 @@ from support import ROOT
 from shardbook.analysis import cost
 from shardbook.analysis.findings import RULES, checked_codes, judged
 from shardbook.model import observations as seen
+from shardbook.model.changes import Donate
 from shardbook.model.chips import parse_target
 from shardbook.model.errors import ShardbookError
 from shardbook.model.exchange import Exchange
@@ -23,6 +24,7 @@ EMPTY = Record("test", imagined_mesh({"x": 2}), "XLA for CPU", "0", ran=True)
 LINE = Source(7)
 TARGET = parse_target("h100:2")
 GATHER = Collective("all-gather", ("x",), ((0, 1),), (8,), "float32", 4, 1, LINE, "v")
+LOST = seen.MissingSplit("v", LINE, axes=("x",), cause="compiler", dim=0, origin="u", spec=((),))
 
 
 def value(name, role, *spec, **facts):
@@ -67,11 +69,30 @@ CASES = {
     "collective-in-loop": {"collectives": (replace(GATHER, in_loop=True, count=None),)},
     "layout-drift": {"values": (value("v", "input"), value("w", "output", "x", state_of="v"))},
     "replicated": {"values": (value("u", "input", "x"), value("v", "output"))},
+    "suspect-collective": observing(
+        seen.OddCollective(
+            "v", LINE, cause="copies", collective="psum", axes=("x",), size=2, nbytes=4
+        )
+    ),
+    "recompiles": observing(
+        seen.Retrace(
+            "v", LINE, cause="dtype", before="int32", after="float32", placing="", is_state=True
+        )
+    ),
+    "repeated-work": observing(replace(LOST, work=LINE, factor=2, surplus_flops=2**20)),
+    "large-transfer": {
+        "collectives": (replace(GATHER, shape=(2**17,)),),
+        **observing(replace(LOST, collectives=(0,), remedies=((Donate("v"),),))),
+    },
+    "unused-donation": {
+        "values": (value("v", "input", "x"),),
+        **observing(seen.Donations(donated=frozenset("v"), reused=frozenset(), is_jitted=True)),
+    },
     "incomplete-report": observing(seen.Omission(part="the memory", problem="KeyError")),
 }
 COSTS = {
     "does-not-fit": TARGET.capacity + 1,
-    "rematerialization": 32,
+    "unused-donation": 16,
     "full-gather": 16,
     "replicated": 16,
 }
@@ -81,8 +102,13 @@ COSTS = {
 def test_each_rule_finds_its_own_case_alone(code):
     record = replace(EMPTY, **CASES[code])
     (finding,) = judged(record).findings
-    assert (finding.code, finding.severity) == (code, RULES[code].severity)
-    assert finding.cost_bytes == COSTS.get(code, finding.cost_bytes) and finding.fix
+    # A large transfer is only a suspicion until a trial removes it.
+    severity = "note" if code == "large-transfer" else RULES[code].severity
+    assert (finding.code, finding.severity) == (code, severity)
+    assert finding.cost_bytes == COSTS.get(code, finding.cost_bytes)
+    assert bool(finding.fix) == (
+        not RULES[code].aims or code in ("does-not-fit", "unused-donation")
+    )
     if code not in ("does-not-fit", "unreadable-hlo", "incomplete-report", "compiler-refused"):
         assert (finding.name, finding.line) == ("v", 7)
     assert judged(replace(record, ignored=frozenset([code]))).findings == ()

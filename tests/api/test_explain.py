@@ -132,7 +132,8 @@ def test_correct_programs_stay_quiet(mesh):
     assert codes(data_parallel) == [] and all(c.backward for c in data_parallel.collectives)
     assert codes(explain(sgd, *model(mesh, (None, "y"), ("y",), ("x",)))) == []
     fsdp = explain(sgd, *model(mesh, ("x",), ("x",), ("x",)))
-    assert [(f.code, f.severity) for f in fsdp.findings] == [("full-gather", "note")]
+    assert {(f.code, f.severity) for f in fsdp.findings} == {("full-gather", "note")}
+    assert [f.name for f in fsdp.findings if "on purpose" in f.message] == ["params"]
 
 
 def test_layout_drift(nb):

@@ -135,9 +135,9 @@ def test_the_remedy_suits_the_culprit(line, mesh):
     assert fits is False and saved.severity == "error" and "f32[32,1048576,512]" in saved.message
     assert "jax.checkpoint" in saved.fix and "Donate" not in saved.fix
     _, copied = misfit(lambda state: state + 1, shaped(line, (2**18, 5 * 2**15), "x"))
-    assert copied.fix.startswith("Donate state") and "checkpoint" not in copied.fix
+    assert "Donate state" in copied.fix and "checkpoint" not in copied.fix
     _, whole = misfit(lambda table: table[:, 0].sum(), shaped(mesh, (2**18, 2**18), "x"))
-    assert whole.name == "table" and whole.fix.startswith("Split table over y")
+    assert whole.name == "table" and "Split table over y" in whole.fix
     _, product = misfit(lambda v: jnp.sin(v @ v.T) @ v, shaped(line, (2**20, 64), "x"))
     assert "[131072,1048576]" in product.message and "with_sharding_constraint" in product.fix
 

@@ -71,7 +71,7 @@ def test_offered_fix_is_quiet(bare_nb, name):
 def test_offsets_in_the_receivers_frame_are_corrected(bare_nb):
     case = CASES["ragged-offsets"]
     (finding,) = bare_nb.report(case["setup"], case["mesh"], case["cell"]).findings
-    assert "receiver's frame" in finding.message
+    assert "say where each device receives" in finding.message
     for device, row in enumerate(bare_nb["right_slots"].reshape(4, 4).tolist()):
         assert f"device {device}: {row}" in finding.message
 

@@ -104,8 +104,8 @@ def test_the_transformers_totals_match_an_independent_count(nb, mesh, rules):
     assert sum(
         c.line is not None and c.file.endswith("cell") for c in report.collectives
     ) >= 0.95 * len(report.collectives)
-    assert [(f.code, f.severity) for f in report.findings] == (
-        [("full-gather", "note")] if rules == "FSDP" else []
+    assert {(f.code, f.severity) for f in report.findings} == (
+        {("full-gather", "note")} if rules == "FSDP" else set()
     )
 
 

@@ -117,7 +117,7 @@ def recompilations(record: Record) -> Iterator[Draft]:
             first.source.line,
             f"{when} compile again: {first.name} {what}"
             + (f", like {plural(rest, 'more leaf', 'more leaves')}." if rest else "."),
-            f"It goes in {'as ' if first.cause == 'dtype' else ''}{first.before} and comes back as "
+            f"Going in, it is {first.before}, and it comes back as "
             f"{first.after}. jit traces and compiles once for each.",
             with_code("Before the first call, make it as it will come back:", *code),
             evidence=[f"{x.name}: {x.before} → {x.after}" for x in group if rest],

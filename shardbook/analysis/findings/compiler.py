@@ -29,8 +29,7 @@ def rematerializations(record: Record) -> Iterator[Draft]:
             seen.source.line,
             f"XLA copies all of {what} to every device on {seen.source.where}, only to split it "
             "again.",
-            f"It found no direct way {way}, and warns of an involuntary full rematerialization. "
-            "It has one when a step moves a single axis.",
+            f"It found no direct way {way}, and warns of an involuntary full rematerialization.",
             cost_bytes=seen.before.nbytes if seen.before else None,
             evidence=[f"XLA says: {each.summary}" for each in group],
             remedies=seen.remedies,

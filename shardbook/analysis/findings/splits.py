@@ -35,12 +35,15 @@ def repeating(record: Record) -> list[MissingSplit]:
     ]
 
 
-def _why(seen: MissingSplit) -> str:
+def _why(seen: MissingSplit, record: Record) -> str:
     along, name, where = format_axes(seen.axes), seen.name or "the result", seen.source.where
     split = f"Dimension {seen.dim} of {name} comes from {seen.origin}, which is split over {along}."
+    if seen.origin == name:
+        split = f"Dimension {seen.dim} of {name} is split over {along}."
+    asker = "reshard" if set(seen.axes) & set(record.mesh.explicit) else "constraint"
     instead = spec_as_python(seen.spec or ())
     if seen.cause == "constraint":
-        why = f"{split} The constraint on {where} asks for {instead}, and so gives that up."
+        why = f"{split} The {asker} on {where} asks for {instead}, and so gives that up."
     elif seen.cause == "compiler":
         why = (
             f"{split} Nothing asks to keep that on {where}, and the compiler chose {instead} to "
@@ -74,7 +77,7 @@ def repeated_work(record: Record) -> Iterator[Draft]:
             seen.source.line,
             f"{everyone}{seen.factor} devices do the same work on {seen.work.where}: "
             f"{name} {fate}.",
-            _why(seen),
+            _why(seen, record),
             cost_bytes=seen.surplus_bytes + sent_by(collectives),
             evidence=[
                 f"Each device does {format_flops(seen.surplus_flops)} more than its share.",
@@ -95,10 +98,10 @@ def large_transfers(record: Record) -> Iterator[Draft]:
         yield Draft(
             seen.name,
             seen.source.line,
-            f"{format_bytes(sent)} of the {format_bytes(sent_by(record.collectives))} sent per "
-            f"device moves activations: {seen.name or 'an array'} loses its split over "
+            f"{sent / sent_by(record.collectives):.0%} of the traffic, {format_bytes(sent)} per "
+            f"device, moves activations: {seen.name or 'an array'} loses its split over "
             f"{format_axes(seen.axes)} on {seen.source.where}.",
-            _why(seen),
+            _why(seen, record),
             cost_bytes=sent,
             evidence=listed(collectives),
             remedies=seen.remedies,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from shardbook.analysis.findings import splits
@@ -42,8 +43,11 @@ def _unexplained(record: Record) -> list[_Added]:
             return "unlisted" if record.title == "%%shard_map" else "asked"
         return "asked" if c.consumer in _ASKS else "unknown"
 
+    def named(c: Collective, move: ForcedMove | None) -> Collective:
+        return replace(c, name=move.name) if move and not c.name else c
+
     return [
-        _Added(c, cause(c, moves.get(number)), moves.get(number))
+        _Added(named(c, moves.get(number)), cause(c, moves.get(number)), moves.get(number))
         for number, c in enumerate(record.collectives)
         if not (c.written or c.inserted or number in taken)
         and not (c.whole and c.shape in copied)
@@ -59,8 +63,8 @@ def _why_gathered(added: _Added) -> str:
     return {
         "batch": "These are weights, gathered over the axis that splits the batch, and no work is "
         "repeated. FSDP does this on purpose.",
-        "matmul": f"The operands of a product are split over {along} in ways that do not meet, so "
-        "one of them is gathered.",
+        "matmul": f"The operands of {operation} are split over {along} in ways that do not meet, "
+        "so one of them is gathered.",
         "opaque": f"{operation} is an opaque call: the compiler cannot split it, so it hands it "
         "whole arrays. Under shard_map it would get one device's block.",
         "loop": "A loop steps along the dimension that is split, and every device takes each step.",
@@ -79,7 +83,9 @@ def full_gathers(record: Record) -> Iterator[Draft]:
     for group in grouped(whole, kind):
         group.sort(key=lambda added: (not added.collective.name, -added.collective.total_bytes))
         (first, cause, move), gathers = group[0], [added.collective for added in group]
-        what = some_of(c.name for c in gathers if c.name) or plural(len(group), "unnamed array")
+        what = some_of(c.name for c in gathers if c.name) or (
+            "an array" if len(group) == 1 else plural(len(group), "array")
+        )
         places = some_of((c.source.where for c in gathers), most=1)
         yield Draft(
             variable_of(first.name) if cause == "batch" else first.name,

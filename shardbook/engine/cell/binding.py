@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
 import io
 import itertools
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from shardbook.engine.cell.function import CellFunction
 from shardbook.engine.cell.outputs import Results
 from shardbook.engine.cell.source import UNSPECIFIED, Cell
 from shardbook.engine.cell.variables import Variables
+from shardbook.engine.diagnosis.explaining import Setting, explained
 from shardbook.engine.interop import devices, jax_errors, jaxprs, layouts, specs, trees, versions
 from shardbook.engine.interop.aliases import Array
 from shardbook.engine.interop.trees import Leaf
@@ -80,16 +82,17 @@ class BoundCell:
         def constant(value: Array) -> Input:
             """An array that a closure or an object held is an argument like any other."""
             if not isinstance(value, jax.Array | jax.Ref):
-                return Input.constant(value, self.variables.behind_python().name_of(value))
+                return Input.constant(value, reached().name_of(value) if value.ndim else "")
             spec = specs.own_spec(Leaf("captured", (), value), mesh, strict=False)
             names = (leaf.name for leaf in self.variables.skeleton.kept if leaf.value is value)
             name = next(names, None) or next(captured)
             return Input(name, value, NamedSharding(mesh, spec), optional=True)
 
+        reached = functools.cache(self.variables.behind_python)
         captured = (f"captured[{number}]" for number in itertools.count())
         with jax.set_mesh(mesh):
             with (
-                jax_errors.explained(mesh.axis_names, cell.kind, cell.body.filename),
+                explained(Setting(mesh.axis_names, cell.kind, cell.body.filename)),
                 jax_errors.with_names("the cell", [item.name for item in inputs]),
             ):
                 closed = jax.make_jaxpr(shardbook_program)(

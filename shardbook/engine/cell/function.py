@@ -15,6 +15,7 @@ from shardbook.engine.cell.outputs import OutputSelector
 from shardbook.engine.cell.scope import Scope
 from shardbook.engine.cell.source import UNSPECIFIED, Cell
 from shardbook.engine.cell.variables import Variables
+from shardbook.engine.diagnosis.explaining import Setting, explained
 from shardbook.engine.interop import layouts, specs, trees
 from shardbook.engine.interop.aliases import Array
 from shardbook.engine.interop.trees import Filled, Split
@@ -112,8 +113,10 @@ class CellFunction:
                 if not set(body.assigned).isdisjoint(self._shared):
                     fingerprint = None
                 scope.update({HOOK: functools.partial(self._note, scope)})
+                # Here, where the body's variables are still there to try a fix with.
+                setting = Setting(self._mesh.axis_names, self._cell.kind, body.filename)
                 try:
-                    with trace_cache.traced_under(fingerprint):
+                    with explained(setting), trace_cache.traced_under(fingerprint):
                         exec(body.code, scope)
                 finally:
                     scope.pop(HOOK)

@@ -17,7 +17,8 @@ from shardbook.engine.cell.body import LAST
 from shardbook.engine.cell.scope import Scope
 from shardbook.engine.cell.source import UNSPECIFIED, Cell
 from shardbook.engine.cell.variables import placement
-from shardbook.engine.interop import jax_errors, layouts, specs, trees, versions
+from shardbook.engine.diagnosis.varying import replication_fix
+from shardbook.engine.interop import layouts, specs, trees, versions
 from shardbook.engine.interop.aliases import Array
 from shardbook.engine.interop.trees import Leaf, Skeleton
 from shardbook.engine.reflect import reachable
@@ -217,5 +218,5 @@ class OutputSelector:
             self.unproven = self.unproven or (
                 f"{where}{name} can differ along {format_axes(axes)}, but its spec calls it the "
                 f"same there.\nName {format_axes(axes)} in its spec; or "
-                f"{jax_errors.replication_fix(axes)}."
+                f"{replication_fix(axes)}."
             )

@@ -17,11 +17,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from shardbook.engine.diagnosis.explaining import Setting, explained
 from shardbook.engine.execute import trial_compile
 from shardbook.engine.interop import internals, jaxprs, native_log, versions
 from shardbook.engine.interop.aliases import Array, Equation, Executable, Jaxpr, Jitted, Lowered
 from shardbook.engine.ops import taps
-from shardbook.engine.trace.program import Program
+from shardbook.engine.trace.program import Program, committed
 
 _MOST_CACHED = 32
 _MOST_CONSTANT_BYTES_CACHED = 32 * 2**20
@@ -141,7 +142,8 @@ class Variant:
     def compile(self, *, inspect: bool) -> Compiled:
         """For the program's own devices. With ``inspect``, the intermediate texts are kept."""
         program = self.program
-        with program.in_mesh(), warnings.catch_warnings():
+        setting = Setting(shardings=committed(program.inputs))
+        with explained(setting), program.in_mesh(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Some donated buffers")  # A finding says which.
             lowered = self.jitted.lower(*program.abstract_arguments())
         first = program.mesh.devices.flat[0] if program.mesh else jax.devices()[0]

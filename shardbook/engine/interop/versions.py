@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -53,6 +53,14 @@ def spell_vary(value: str, axes: str) -> str:
     if hasattr(lax, "pcast"):
         return f"jax.lax.pcast({value}, {axes}, to='varying')"
     return f"jax.lax.pvary({value}, {axes})"
+
+
+def spell_varying_keyword(axes: Sequence[str]) -> str:
+    """For ``jax.ShapeDtypeStruct``."""
+    named = f"frozenset({list(axes)})"
+    if "manual_axis_type" in inspect.signature(jax.ShapeDtypeStruct).parameters:
+        return f"manual_axis_type=jax.sharding.ManualAxisType(varying={named})"
+    return f"vma={named}"
 
 
 def spell_invariant_gather(axes: str) -> str:

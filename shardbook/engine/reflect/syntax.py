@@ -66,6 +66,12 @@ def statements_around(expression: Expression) -> list[ast.stmt]:
     return [node for node in _around(expression) if isinstance(node, ast.stmt)]
 
 
+def parameters_around(expression: Expression) -> set[str]:
+    """Those of the innermost function that holds it."""
+    functions = [n for n in _around(expression) if isinstance(n, ast.FunctionDef | ast.Lambda)]
+    return {n.arg for f in functions[-1:] for n in ast.walk(f.args) if isinstance(n, ast.arg)}
+
+
 def assigned_name(expression: Expression) -> str:
     """The variable that takes its value as it is."""
     node, statements = node_of(expression), statements_around(expression)
@@ -77,8 +83,21 @@ def assigned_name(expression: Expression) -> str:
     return ""
 
 
-def code_of(filename: str, node: ast.stmt | ast.expr) -> str:
-    return ast.get_source_segment(text_of(filename), node) or ast.unparse(node)
+def lines_around(expression: Expression) -> tuple[int, int]:
+    """The first and last of its statement, or its own where that holds other statements."""
+    statement = statements_around(expression)[-1]
+    first, _, last, _ = expression.span if hasattr(statement, "body") else span_of(statement)
+    return first, last
+
+
+def first_line(statement: ast.stmt) -> int:
+    return min(node.lineno for node in [statement, *getattr(statement, "decorator_list", ())])
+
+
+def definition_at(filename: str, line: int) -> ast.FunctionDef | None:
+    """``line`` is that of its first decorator, if it has any."""
+    nodes = (n for n in ast.walk(_parsed(text_of(filename))) if isinstance(n, ast.FunctionDef))
+    return next((n for n in nodes if first_line(n) == line), None)
 
 
 class Edit(NamedTuple):
@@ -104,3 +123,11 @@ def edited(filename: str, edits: Iterable[Edit], first: int = 1, last: int | Non
             head, tail = starts[line - first] + start, starts[end_line - first] + end
             text = text[:head] + new.encode() + text[tail:]
     return text.decode().rstrip("\n")
+
+
+def code_of(filename: str, node: ast.stmt | ast.expr, edits: Iterable[Edit] = ()) -> str:
+    first, start, last, end = span_of(node)
+    tail = len(linecache.getline(filename, last).rstrip("\n").encode()) - end
+    inside = [x for x in edits if (first, start) <= x.span[:2] and x.span[2:] <= (last, end)]
+    text = edited(filename, inside, first, last).encode()
+    return text[start : len(text) - tail].decode()

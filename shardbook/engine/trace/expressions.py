@@ -17,6 +17,7 @@ from shardbook.model.source import Expression
 
 Run = list[Site]
 """One evaluation of an expression: equations that follow each other in one jaxpr."""
+_LONGEST_CODE = 48
 _SEVERAL_RESULTS = ("scan", "while", "cond")
 
 
@@ -123,6 +124,15 @@ class Expressions:
             values = filter(None, map(self.value, self.runs(expression)))
             if run and (own := self.value(run)) and len({shape_of(v) for _, v in values}) == 1:
                 yield expression, *own
+
+    def called(self, variable: Var) -> str:
+        """The variable that the user's code assigns it to, or else that code if it is short."""
+        site = self._sites.producer.get(variable) if jaxprs.is_variable(variable) else None
+        found = [at for at, _, value in (self.giving(site) if site else ()) if value is variable]
+        nodes = ((at, syntax.node_of(at)) for at in found)
+        code = (syntax.code_of(at.filename, node) for at, node in nodes if node)
+        short = (text for text in code if len(text) <= _LONGEST_CODE and "\n" not in text)
+        return next(filter(None, map(syntax.assigned_name, found)), "") or next(short, "")
 
     @cached_property
     def _cotangents(self) -> set[tuple[Site | None, Var]]:

@@ -15,6 +15,7 @@ import numpy as np
 from jax.extend import core
 from jax.sharding import Mesh, NamedSharding, Sharding
 
+from shardbook.engine.diagnosis.explaining import Setting, explained
 from shardbook.engine.interop import (
     devices,
     internals,
@@ -29,7 +30,7 @@ from shardbook.engine.interop.layouts import abstract
 from shardbook.engine.interop.trees import Leaf
 from shardbook.engine.reflect.reachable import Reachable
 from shardbook.engine.trace import carried_state, fingerprints, trace_cache
-from shardbook.engine.trace.program import Input, Output, Program
+from shardbook.engine.trace.program import Input, Output, Program, committed
 from shardbook.engine.trace.sites import Attribution
 from shardbook.model.errors import ShardbookError
 
@@ -191,7 +192,7 @@ def trace_function(
     reached = Reachable(python, {})
     trace_cache.see_changes_in_place(reached)
     with (
-        jax_errors.explained(known.axis_names if known else ()),
+        explained(Setting(known.axis_names if known else (), shardings=committed(inputs))),
         jax_errors.with_names(title, [item.name for item in inputs]),
         trace_cache.traced_under(fingerprints.of_call(function, given.values())),
     ):

@@ -47,6 +47,10 @@ class Input:
         return cls(name, value if isinstance(value, jax.Array) else np.array(value), baked=True)
 
 
+def committed(inputs: Sequence[Input]) -> dict[str, Sharding]:
+    return {item.name: item.sharding for item in inputs if item.sharding}
+
+
 @dataclass
 class Output:
     name: str

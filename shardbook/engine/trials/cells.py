@@ -90,7 +90,7 @@ class CellSubject(Subject):
         names = [getattr(node, "id", "") for node in getattr(outermost, "targets", ())]
         if isinstance(outermost, ast.FunctionDef):
             names = [outermost.name]
-        first = min(node.lineno for node in [outermost, *getattr(outermost, "decorator_list", ())])
+        first = syntax.first_line(outermost)
         return (at.filename, first, outermost.end_lineno or 0) if self._helpers & {*names} else None
 
     def fixed_cell(self, remedy: Remedy) -> str | None:

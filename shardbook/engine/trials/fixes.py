@@ -128,8 +128,8 @@ class _Trials:
         cured = [
             other
             for other in others
-            if RULES[other.code].aims and other.severity != "error" and not other.tried
-            if not _is_among(other, best.findings)
+            if RULES[other.code].aims and other.severity != "error"
+            if (best.is_flawless or not other.tried) and not _is_among(other, best.findings)
         ]
         remarks = [f"The fix also removes {x.code}: {x.headline}" for x in cured]
         remarks += [f"The fix brings {x.code}: {x.headline}" for x in best.brought]

@@ -16,6 +16,7 @@ from shardbook.engine.trace.program import Program
 from shardbook.model.changes import Constrain, Donate, PassIn, PerBlock, Remedy, Respec
 from shardbook.model.layout import Spec
 from shardbook.model.notation import is_assignable, spec_as_python
+from shardbook.model.source import Expression
 from shardbook.model.units import some_of
 
 _CONSTRAIN = "jax.lax.with_sharding_constraint"
@@ -95,11 +96,8 @@ class Wording:
             where = f"line {at.source.line}" if at.filename == self._cell_file else at.source.where
             code = f"{opening}…{closing}"
             if node:
-                statement = syntax.statements_around(at)[-1]
-                first, _, last, _ = syntax.span_of(
-                    node if hasattr(statement, "body") else statement
-                )
-                code = textwrap.dedent(syntax.edited(at.filename, edits[at.filename], first, last))
+                lines = syntax.lines_around(Expression(at.filename, syntax.span_of(node)))
+                code = textwrap.dedent(syntax.edited(at.filename, edits[at.filename], *lines))
             name = syntax.assigned_name(at)
             if isinstance(change, PerBlock):
                 action = "Make the call on blocks"

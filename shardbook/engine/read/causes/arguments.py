@@ -52,14 +52,8 @@ def retraces(program: Program, record: Record) -> Iterator[Retrace]:
         is_given = isinstance(item.value, jax.Array) or (
             output.state_of and not isinstance(item.value, jax.ShapeDtypeStruct)
         )
-        if output.state_of and (not is_alike or before.weak_type > after.weak_type):
-            yield Retrace(
-                cause="dtype",
-                before=f"{'weakly typed ' if before.weak_type else ''}{before.dtype}",
-                after=str(after.dtype),
-                placing=f"jax.numpy.asarray({name}, {str(after.dtype)!r})",
-                **facts,  # type: ignore[arg-type]
-            )
+        is_retyped = output.state_of and (not is_alike or before.weak_type > after.weak_type)
+        typed = f"jax.numpy.asarray({name}, {str(after.dtype)!r})" if is_retyped else name
         is_loose = is_alike and is_given and item.sharding is None and not only_places
         if is_loose and program.mesh and layout and layout.spec is not None:
             sharding = f"jax.NamedSharding(mesh, jax.{spec_as_python(layout.spec)})"
@@ -67,7 +61,15 @@ def retraces(program: Program, record: Record) -> Iterator[Retrace]:
                 cause="off the mesh",
                 before=placement(layouts.whereabouts(item.value)),
                 after=placement(layout),
-                placing=f"jax.device_put({name}, {sharding})",
+                placing=f"jax.device_put({typed}, {sharding})",
+                **facts,  # type: ignore[arg-type]
+            )
+        elif is_retyped:
+            yield Retrace(
+                cause="dtype",
+                before=f"{'weakly typed ' if before.weak_type else ''}{before.dtype}",
+                after=str(after.dtype),
+                placing=typed,
                 **facts,  # type: ignore[arg-type]
             )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 
 from jax.sharding import NamedSharding
 
@@ -25,15 +26,26 @@ def asked_by(site: Site) -> Spec | None:
     return layouts.plain_spec(sharding.spec, len(shape_of(site.equation.outvars[0])))
 
 
+def _is_handed_its_spec(expression: Expression) -> bool:
+    node = syntax.node_of(expression)
+    rest = [*node.args[1:], *node.keywords] if isinstance(node, ast.Call) else []
+    names = {getattr(part, "id", "") for argument in rest for part in ast.walk(argument)}
+    return bool(names & syntax.parameters_around(expression) - {"self", "mesh"})
+
+
 def written_at(expressions: Expressions, constraint: Site) -> Expression | None:
-    """The call that makes this constraint and none unlike it, on its first argument."""
+    """The call that makes this constraint and none unlike it, on its first argument.
+
+    A helper that is handed its spec serves other callers too, and so is passed over.
+    """
+    calls = []
     for expression in editable(constraint):
         sites = [site for run in expressions.runs(expression) for site in run]
         node = syntax.node_of(expression)
         is_plain = node is None or (isinstance(node, ast.Call) and node.args)
         if is_plain and set(map(asked_by, sites)) == {asked_by(constraint)}:
-            return expression
-    return None
+            calls.append(expression)
+    return next(itertools.filterfalse(_is_handed_its_spec, calls), calls[-1] if calls else None)
 
 
 def place_for(expressions: Expressions, site: Site, variable: Var) -> tuple[Expression, Var] | None:

@@ -94,7 +94,6 @@ class ForcedMoves:
         origins, equation = self._origins, site.equation
         is_library = internals.is_jax_function(equation)
         operation = equation.params["name"].lstrip("_") if is_library else site.primitive
-        seen = ForcedMove(number=0, cause="operation", operation=operation)
         sources = union(union(origins.of(variable)) for variable in moved) or -1
         split = [
             (variable, dim)
@@ -102,6 +101,8 @@ class ForcedMoves:
             for axis, dim, origin in origins.claims(variable)
             if axis in collective.axes and sources >> origin & 1
         ]
+        name = origins.name_of(site, *(variable for variable, _ in split[:1]))
+        seen = ForcedMove(name, number=0, cause="operation", operation=operation)
         across = [pair for pair in split if _works_across([equation], *pair)]
         is_flat = is_library or not jaxprs.bodies(equation)
         if call := is_flat and _has(equation, internals.OPAQUE_CALLS):
@@ -113,7 +114,10 @@ class ForcedMoves:
         meets_batch = any(origins.is_activation(v, collective.axes[0]) for v in equation.invars)
         if is_in_passing and meets_batch and self._is_weight(moved, collective.axes):
             return replace(seen, cause="batch")
-        if is_matmul:
+        rivals = {
+            x[2] for v in equation.invars for x in origins.claims(v) if x[0] in collective.axes
+        }
+        if is_matmul or (len(rivals) > 1 and not across and _has(equation, _LOOKUPS)):
             return replace(seen, cause="matmul")
         changes: list[Change] = []
         if across:

@@ -53,7 +53,7 @@ def _changes(origins: Origins, constraint: Site, before: Spec, after: Spec) -> I
     (operand,), mesh = constraint.equation.invars, origins.mesh
     if at := constraints.written_at(origins.expressions, constraint):
         steps = [step for step in _steps(before, after) if divides(step, shape_of(operand), mesh)]
-        yield from (Constrain(at, (step, after), replaces=True) for step in steps[:2])
+        yield from (Constrain(at, (step, after), replaces=True) for step in steps[:2] or [before])
     moved = [x for x in origins.claims(operand) if x[0] not in after[x[1]]]
     if len({origins.all[number].name for *_, number in moved}) == 1:
         name, _, spec = origins.all[moved[0][2]]
@@ -66,11 +66,11 @@ def _changes(origins: Origins, constraint: Site, before: Spec, after: Spec) -> I
 def full_copies(origins: Origins, warnings: tuple[str, ...]) -> Iterator[FullCopyWarning]:
     program, mesh = origins.program, origins.mesh
     for text in warnings:
-        if "maximal" in text:
+        if re.search("maximal|single_device", text):
             continue  # A callback runs on one device, which is the gather's to explain.
         site = program.sites.named_in(text)
         argument = re.search(r"shardbook_inputs\[(\d+)\]", text)
-        name = program.name_of(site, *site.equation.outvars, *site.equation.invars) if site else ""
+        name = origins.name_of(site, *site.equation.outvars, *site.equation.invars) if site else ""
         name = program.inputs[int(argument[1])].name if argument else name
         seen = FullCopyWarning(name, site.source if site else Source(), text=text)
         if pair := _layouts(text, mesh):
@@ -91,7 +91,7 @@ def full_copies(origins: Origins, warnings: tuple[str, ...]) -> Iterator[FullCop
                 if constraints.asked_by(constraint) == before.spec:
                     ends.reverse()  # It is the cotangent that is copied.
                 changes = _changes(origins, constraint, *ends)
-                name = name or program.name_of(constraint, *constraint.equation.outvars)
+                name = name or origins.name_of(constraint, *constraint.equation.outvars)
                 remedies = tuple((change,) for change in changes)
                 seen = replace(seen, name=name, source=constraint.source, remedies=remedies)
         yield seen

@@ -199,7 +199,7 @@ class MissingSplits:
         remedy: Remedy = tuple(changes.values())[::-1][:_MOST_CONSTRAINTS]
         first, program = losses[0], self._origins.program
         at = self._restoring(first, axes)
-        source, name = first.site.source, program.name_of(first.site, first.variable)
+        source, name = first.site.source, self._origins.name_of(first.site, first.variable)
         if at and not program.sites.attribution.only_in:
             source = at.at.source
         return MissingSplit(
@@ -250,7 +250,7 @@ class MissingSplits:
         first = origins.best(marks[(dims or ranked)[0]]) if ranked else None
         origin = None if first is None else origins.all[first]
         return MissingSplit(
-            origin.name if origin else origins.program.name_of(site, result),
+            origin.name if origin else origins.name_of(site, result),
             site.source,
             axes=axes,
             cause="never made",

@@ -13,6 +13,7 @@ from shardbook.engine.interop.dimensions import Marks, bits, shape_of, union
 from shardbook.engine.read.useful_work import own_flops
 from shardbook.engine.trace.expressions import Expressions
 from shardbook.engine.trace.program import Program
+from shardbook.engine.trace.sites import Site
 from shardbook.model.changes import Respec
 from shardbook.model.layout import Spec, with_axes
 from shardbook.model.record import Record
@@ -52,7 +53,7 @@ class Origins:
 
     def _visit(self, equation: Equation, operands: list[Marks], results: list[Marks]) -> None:
         for atom, marks in zip((*equation.invars, *equation.outvars), (*operands, *results)):
-            if any(marks):
+            if any(marks) and jaxprs.is_variable(atom):
                 self._marks[atom] = marks
         site = self.site_of.get(id(equation))
         if (flops := own_flops(equation)) and not (site and site.backward):
@@ -74,6 +75,10 @@ class Origins:
     @cached_property
     def expressions(self) -> Expressions:
         return Expressions(self.program.sites)
+
+    def name_of(self, site: Site | None, *variables: Var) -> str:
+        called = map(self.expressions.called, variables)
+        return self.program.name_of(site, *variables) or next(filter(None, called), "")
 
     @cached_property
     def _rank(self) -> list[tuple[float, ...]]:

@@ -1,0 +1,1 @@
+"""JAX's sharding errors, said again at the user's line, with a fix that was traced."""

@@ -1,0 +1,45 @@
+"""A collective that names an axis which is not there, or not manual."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from shardbook.model.errors import did_you_mean
+
+_COLLECTIVE = re.compile(
+    r"\b(p(?:sum|mean|max|min|permute|shuffle)\w*|all_gather\w*|\w*all_to_all|axis_(?:index|size))\("
+)
+
+
+def _in_words(line: str, axis: str, axes: Sequence[str], kind: str | None) -> str:
+    called = _COLLECTIVE.search(line)
+    function = called[1] if called else "a collective such as psum"
+    if axes and axis not in axes:
+        return (
+            f"{function} names axis {axis}, but the mesh has no such axis."
+            f"{did_you_mean(axis, axes)}\nIts axes are {', '.join(axes)}."
+        )
+    if kind == "shard_map":
+        return f"{function} needs {axis} to be manual.\nAdd {axis} to --manual."
+    return (
+        f"{function} works on the blocks along {axis}, but under jit an array is whole, and the "
+        "compiler adds the collectives.\nDrop it and use plain jax.numpy (x.sum() already sums "
+        f"over all devices), or use {'%%shard_map' if kind else 'jax.shard_map'}."
+    )
+
+
+def unbound_axis(error: Exception, line: str, axes: Sequence[str], kind: str | None) -> str | None:
+    text = str(error)
+    if unbound := re.search(r"unbound axis name:? ([^\s.]+)", text):
+        return _in_words(line, unbound[1], axes, kind)
+    # Some versions trip over a bad axis name before they check it.
+    if not_manual := re.search(r"should be of type `Manual`. Got axis: (\S+)", text):
+        return _in_words(line, not_manual[1], axes, kind)
+    if isinstance(error, KeyError | AssertionError) and not line.startswith("assert"):
+        # Others fail an assertion that does not say which name it was.
+        quoted = re.findall(r"""(?<!\[)['"](\w+)['"]""", line) if _COLLECTIVE.search(line) else []
+        for axis in quoted:
+            if axes and axis not in (*axes, "varying", "invarying") and error.args in ((), (axis,)):
+                return _in_words(line, axis, axes, kind)
+    return None

@@ -1,0 +1,157 @@
+"""A loop's carry or two branches, whose types differ only in their split or varying axes."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+from types import FunctionType
+from typing import NamedTuple
+
+from shardbook.engine.diagnosis.explicit import TYPE, resharding, spec_in
+from shardbook.engine.diagnosis.scene import Fix, Scene, Traced, solve, wrapped
+from shardbook.engine.diagnosis.varying import axes_of
+from shardbook.engine.interop import internals, jaxprs, versions
+from shardbook.engine.reflect import syntax
+from shardbook.engine.reflect.syntax import Edit
+from shardbook.model.layout import axes_in
+from shardbook.model.units import format_axes
+
+_PARAMETERS = {
+    "scan": ("f", "init"),
+    "while_loop": ("cond_fun", "body_fun", "init_val"),
+    "fori_loop": ("lower", "upper", "body_fun", "init_val"),
+    "cond": ("pred", "true_fun", "false_fun"),
+    "switch": ("index", "branches"),
+}
+_CARRY = re.compile(
+    rf"input carry (?:component )?(\S+) has type ({TYPE}) but .*? has type ({TYPE})"
+)
+_BRANCH = re.compile(
+    rf"output of (\w+ ?\d*?)(?: at path (\S+))? has type ({TYPE}) but the corresponding output of "
+    rf"(\w+) has type ({TYPE})"
+)
+
+
+class _Side(NamedTuple):
+    role: str
+    """``start`` or ``body`` of a loop, or a branch as JAX names it."""
+    path: str
+    type: str
+
+
+def _change(side: _Side, other: _Side) -> str | None:
+    """What would make one side like the other. Nothing gives up a split."""
+    if missing := [axis for axis in axes_of(other.type) if axis not in axes_of(side.type)]:
+        return versions.spell_vary("…", repr(tuple(missing)))
+    own, wanted = spec_in(side.type), spec_in(other.type)
+    gives_way = len(axes_in(own)) < len(axes_in(wanted)) or (
+        len(axes_in(own)) == len(axes_in(wanted)) and side.role not in ("start", "true_fun")
+    )
+    return resharding(wanted) if own != wanted and gives_way else None
+
+
+def _part(node: ast.expr, keys: Sequence[object]) -> ast.expr:
+    """As far along a path as the code spells the pytree out."""
+    for key in keys:
+        parts: dict[object, ast.expr] = {}
+        if isinstance(node, ast.Tuple | ast.List):
+            parts = dict(enumerate(node.elts))
+        elif isinstance(node, ast.Dict):
+            parts = {getattr(k, "value", None): v for k, v in zip(node.keys, node.values)}
+        if key not in parts:
+            break
+        node = parts[key]
+    return node
+
+
+def _returned(scene: Scene, node: ast.expr) -> tuple[list[ast.expr], ast.FunctionDef | None]:
+    if isinstance(node, ast.Lambda):
+        return [node.body], None
+    function = scene.names_in(node).get(getattr(node, "id", ""))
+    if not isinstance(function, FunctionType) or function.__code__.co_filename != scene.at.filename:
+        return [], None
+    definition = syntax.definition_at(scene.at.filename, function.__code__.co_firstlineno)
+    last = definition.body[-1] if definition else None
+    return [last.value] if isinstance(last, ast.Return) and last.value else [], definition
+
+
+def _fixes(scene: Scene, changes: Sequence[tuple[_Side, str]], sentence: str) -> Iterator[Fix]:
+    call = scene.node
+    if not isinstance(call, ast.Call) or (kind := scene.code(call.func).split(".")[-1]) not in (
+        _PARAMETERS
+    ):
+        return
+    given = dict(zip(_PARAMETERS[kind], call.args)) | {k.arg or "": k.value for k in call.keywords}
+    for number, branch in enumerate(getattr(given.get("branches"), "elts", ())):
+        given[f"branch{number}"] = branch
+    given["body"], given["start"] = (given.get(name, call) for name in _PARAMETERS[kind][-2:])
+    edits: dict[ast.expr, list[Edit]] = {}
+    changed = None
+    for side, template in changes:
+        keys = list(map(ast.literal_eval, re.findall(r"\[(\d+|'[^']*')\]", side.path)))
+        # fori_loop carries its counter beside the user's value, and scan's body returns a pair.
+        keys = [0] * (kind == "scan" and side.role == "body") + keys[kind == "fori_loop" :]
+        nodes = [given.get(side.role, call)]
+        if side.role != "start":
+            nodes, function = _returned(scene, nodes[0])
+            changed = changed or function
+        edits |= {part: wrapped(part, template) for part in (_part(n, keys) for n in nodes)}
+    yield Fix(sentence, [edit for pair in edits.values() for edit in pair], changed)
+
+
+def _forgetful_call(traced: Traced) -> str:
+    """One whose result is typed as the same on every device, though its operand is not."""
+    for equation in jaxprs.walk(traced.closed.jaxpr):
+        operands, results = (
+            any(versions.typed_varying(atom.aval) for atom in atoms)
+            for atoms in (equation.invars, equation.outvars)
+        )
+        is_opaque = equation.primitive.name in internals.OPAQUE_CALLS and equation.outvars
+        if is_opaque and operands and not results:
+            return equation.primitive.name
+    return ""
+
+
+def _differ_in_sharding_alone(first: _Side, second: _Side) -> bool:
+    bare = (re.sub(r"@(\([^)]*\)|[^,\]]+)|\{.*", "", side.type) for side in (first, second))
+    return len(set(bare)) == 1
+
+
+def unequal_types(text: str, scenes: Sequence[Scene]) -> str | None:
+    pairs = [
+        (_Side("start", name, before), _Side("body", name, after))
+        for name, before, after in _CARRY.findall(text)
+    ] or [
+        (_Side(first.replace(" ", ""), path, one), _Side(second, path, two))
+        for first, path, one, second, two in _BRANCH.findall(text)
+    ]
+    each = ((a, _change(a, b)) for pair in pairs for a, b in (pair, pair[::-1]))
+    changes = [(side, template) for side, template in each if template]
+    if not changes or not all(_differ_in_sharding_alone(*pair) for pair in pairs):
+        return None
+    (first, second), (side, template) = pairs[0], changes[0]
+    along = sorted({*axes_of(first.type)} ^ {*axes_of(second.type)})
+    what = f"whether it varies along {format_axes(along)}" if along else "its split"
+    if first.role == "start":
+        name = re.sub(r"^loop_carry\[\d\]", "value", first.path)
+        cause = (
+            f"A loop's carry changes {what}: {name} starts as {first.type} and becomes "
+            f"{second.type}."
+        )
+    else:
+        cause = (
+            f"The result of two branches differs in {what}: {first.role} gives {first.type}, and "
+            f"{second.role} gives {second.type}."
+        )
+    whose = {"start": "the carry's first value", "body": "the carry that the body returns"}.get(
+        side.role, f"what {side.role} returns"
+    )
+    sentence = f"Mark {whose} as varying." if along else f"Reshard {whose}."
+    solved = solve(scenes, lambda scene: _fixes(scene, changes, sentence))
+    if solved and along and side.role != "start" and (call := _forgetful_call(solved.traced)):
+        cause += (
+            f" JAX cannot see into {call}, so it types its result as the same on every device "
+            f"along {format_axes(along)}."
+        )
+    return f"{cause}\n{solved.text if solved else f'{sentence[:-1]}, with {template}.'}"

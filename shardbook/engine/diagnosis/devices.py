@@ -1,0 +1,99 @@
+"""Arrays and meshes that do not agree on their devices, or on the order of those."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from operator import attrgetter
+from typing import NamedTuple
+
+from jax.sharding import NamedSharding, Sharding
+
+from shardbook.analysis.findings.draft import with_code
+from shardbook.engine.interop import layouts
+from shardbook.model.layout import axes_in
+from shardbook.model.notation import is_assignable, spec_as_python
+from shardbook.model.units import format_ids, some_of
+
+_PARTY = re.compile(
+    r"(?:Got|and) (.+?) (?:and )?(?:with )?device ids (\[[\d, ]*\]) on platform (\w+)"
+)
+_MOST_LINES = 6
+
+
+class _Party(NamedTuple):
+    name: str
+    ids: list[int]
+    platform: str
+    is_argument: bool
+
+    @property
+    def place(self) -> str:
+        plural = "s" * (len(self.ids) > 1)
+        ids = format_ids(self.ids) if self.ids == sorted(self.ids) else _in_order(self.ids)
+        return f"{self.platform} device{plural} {ids}"
+
+
+def _in_order(ids: list[int]) -> str:
+    return ", ".join(map(str, ids[:8])) + ", …" * (len(ids) > 8)
+
+
+def _party(what: str, ids: str, platform: str) -> _Party:
+    argument = re.match(r"argument (.+?) of ", what)
+    name = argument[1] if argument else f"the mesh of the {what.removesuffix(' inside jit')}"
+    name = "the mesh that is set" if "context mesh" in what else name
+    return _Party(name, json.loads(ids), platform, bool(argument))
+
+
+def _ids(sharding: Sharding) -> list[int]:
+    if isinstance(sharding, NamedSharding):
+        return [device.id for device in sharding.mesh.devices.flat]  # type: ignore[union-attr]
+    return sorted(map(attrgetter("id"), sharding.device_set))
+
+
+def _moves(stray: _Party, home: _Party, shardings: Mapping[str, Sharding]) -> str:
+    """Every argument that is not at home, each with its own spec if that mesh has the axes."""
+    its_home = shardings.get(home.name)
+    mesh = "mesh"
+    if isinstance(its_home, NamedSharding) and is_assignable(home.name):
+        mesh = f"{home.name}.sharding.mesh"
+    names = [name for name, sharding in shardings.items() if _ids(sharding) != home.ids]
+    code = []
+    for name in names[:_MOST_LINES] or [stray.name]:
+        own = shardings.get(name)
+        spec = layouts.plain_spec(own.spec) if isinstance(own, NamedSharding) else ()
+        if isinstance(its_home, NamedSharding) and isinstance(own, NamedSharding):
+            sizes = its_home.mesh.shape
+            spec = spec if all(sizes.get(a) == own.mesh.shape[a] for a in axes_in(spec)) else ()
+        put = f"jax.device_put({name}, jax.NamedSharding({mesh}, jax.{spec_as_python(spec)}))"
+        code.append(f"{name} = {put}" if is_assignable(name) else put)
+    whither = f"the mesh of {home.name}" if home.is_argument else home.name
+    return with_code(f"Move {some_of(names or [stray.name])} to {whither} before the call:", *code)
+
+
+def incompatible(text: str, shardings: Mapping[str, Sharding]) -> str | None:
+    """``shardings`` are those of the arguments that are committed."""
+    parties = [_party(*found) for found in _PARTY.findall(text)]
+    if len(parties) != 2:
+        return None
+    home, stray = sorted(parties, key=lambda party: (party.is_argument, -len(party.ids)))
+    if len(stray.ids) == 1 and stray.is_argument:
+        cause = (
+            f"{stray.name} is committed to {stray.place}, but {home.name} is on {home.place}. jit "
+            "moves only arrays that no device_put has placed."
+        )
+    elif (sorted(stray.ids), stray.platform) == (sorted(home.ids), home.platform):
+        cause = (
+            f"{stray.name} and {home.name} have the same devices in another order: "
+            f"{_in_order(stray.ids)} against {_in_order(home.ids)}. One program has one order, and "
+            "jax.make_mesh and Mesh(jax.devices(), …) need not give the same."
+        )
+    else:
+        cause = (
+            f"{stray.name} is on {stray.place}, but {home.name} is on {home.place}. One program "
+            "runs on one set of devices."
+        )
+    if not stray.is_argument:
+        return f"{cause}\nUse one mesh for both, or give a bare spec in place of a NamedSharding."
+    return f"{cause}\n{_moves(stray, home, shardings)}"

@@ -1,0 +1,122 @@
+"""Errors inside ``shard_map``, about the manual axes along which a value varies."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+
+from shardbook.analysis.findings.draft import with_code
+from shardbook.engine.diagnosis.explicit import TYPE
+from shardbook.engine.diagnosis.scene import Fix, Scene, solve, wrapped
+from shardbook.engine.interop import versions
+from shardbook.engine.reflect import syntax
+from shardbook.engine.reflect.syntax import Edit
+from shardbook.model.notation import axes_as_python
+from shardbook.model.units import format_axes
+
+
+def axes_of(type_text: str) -> list[str]:
+    """Of a type as JAX prints it, such as ``float32[8]{V:(x,y)}``."""
+    found = re.search(r"\{(?:V:)?(\([^)]*\)|[^:}]+)[,}]", type_text)
+    return [axis.strip() for axis in found[1].strip("()").split(",")] if found else []
+
+
+def replication_fix(axes: Sequence[str]) -> str:
+    literal = axes_as_python(axes)
+    return (
+        f"combine the devices' values with jax.lax.psum(…, {literal}) or pmean; or, if it comes "
+        f"from all_gather, use {versions.spell_invariant_gather(literal)}"
+    )
+
+
+def unproved_out_specs(text: str, axes: Sequence[str]) -> str:
+    named = re.search(r"(?:and not|mesh ax[ie]s) \{?'?([^\s',{}]+)", text)
+    along = [named[1]] if named and named[1] in axes else list(axes) or ["axis"]
+    return (
+        "A shard_map's out_specs call a result replicated, but it can differ between devices."
+        f"\nName the axis in out_specs; or {replication_fix(along)}."
+    )
+
+
+def unsummed_cotangent(text: str) -> str | None:
+    types = re.search(rf"at output\[(\d+)\](\S*) the bwd.*?({TYPE}) corresponding.*?({TYPE})", text)
+    if not types:
+        return None
+    number, got, wanted = int(types[1]), axes_of(types[3]), axes_of(types[4])
+    function, name = "a custom_vjp", f"argument {number}"
+    if place := re.search(r"attached to (\S+) at (.*?):(\d+) must", text):
+        function, definition = place[1], syntax.definition_at(place[2], int(place[3]))
+        names = [argument.arg for argument in definition.args.args] if definition else []
+        is_shifted = definition and "nondiff" in ast.dump(definition)
+        name = names[number] if number < len(names) and not is_shifted else name
+    name += types[2]
+    facts = f"The backward rule of {function} gives {types[3]} for {name}, which is {types[4]}."
+    if extra := [axis for axis in got if axis not in wanted]:
+        return with_code(
+            f"{facts} {name} is the same along {format_axes(extra)}, so each device has only its "
+            "own part of the gradient. JAX's own rules add a psum there, and yours must too.\n"
+            f"In the backward rule, return this as result {number}:",
+            f"jax.lax.psum(…, {axes_as_python(extra)})",
+        )
+    if missing := [axis for axis in wanted if axis not in got]:
+        return with_code(
+            f"{facts} It must vary along {format_axes(missing)}, as {name} does.\nIf it has no "
+            f"psum too many, return this as result {number} of the backward rule:",
+            versions.spell_vary("…", axes_as_python(missing)),
+        )
+    return None
+
+
+def untyped_kernel(scenes: Sequence[Scene]) -> str:
+    def fixes(scene: Scene) -> Iterator[Fix]:
+        call = scene.node
+        if not isinstance(call, ast.Call):
+            return
+        types = filter(None, map(scene.type_of, call.args))
+        axes = sorted({axis for aval in types for axis in versions.typed_varying(aval)})
+        shapes = [
+            node
+            for node in ast.walk(call)
+            if isinstance(node, ast.Call) and scene.code(node.func).endswith("ShapeDtypeStruct")
+        ]
+        keyword = versions.spell_varying_keyword(axes)
+        edits = [
+            syntax.after([*x.args, *(k.value for k in x.keywords)][-1], f", {keyword}")
+            for x in shapes
+        ]
+        yield Fix("Say that it varies as the kernel's operands do.", edits)
+
+    solved = solve(scenes, fixes)
+    advice = f"Give its jax.ShapeDtypeStruct {versions.spell_varying_keyword(['…'])}."
+    return (
+        "JAX cannot see into a kernel, so under shard_map its out_shape must say along which axes "
+        f"the result varies.\n{solved.text if solved else advice}"
+    )
+
+
+def constraint_on_manual_axes(scenes: Sequence[Scene]) -> str:
+    named: list[str] = []
+
+    def fixes(scene: Scene) -> Iterator[Fix]:
+        call = scene.node
+        if not (isinstance(call, ast.Call) and call.args and "constraint" in scene.code(call.func)):
+            return
+        aval = scene.type_of(call.args[0])
+        manual = aval.sharding.mesh.manual_axes if aval else ()
+        named[:] = [f"{scene.code(call.args[0])} is already one block along {format_axes(manual)}"]
+        for spec in call.args[1:2] if aval and len(manual) < len(aval.sharding.mesh.shape) else ():
+            names = (n for n in ast.walk(spec) if isinstance(n, ast.Constant) and n.value in manual)
+            edits = [Edit(syntax.span_of(node), "None") for node in names]
+            yield Fix("Leave the manual axes out of the spec.", edits)
+        is_bare = isinstance(call.args[0], ast.Name | ast.Call)
+        code = scene.code(call.args[0], [] if is_bare else wrapped(call.args[0], "(…)"))
+        yield Fix("Drop the constraint.", [Edit(syntax.span_of(call), code)])
+
+    solved = solve(scenes, fixes)
+    advice = "Drop the constraint, or leave the manual axes out of its spec."
+    return (
+        "A constraint names an axis that shard_map has made manual: "
+        f"{named[0] if solved else 'the array is already one block along it'}, and there is "
+        f"nothing left to split.\n{solved.text if solved else advice}"
+    )

@@ -1,0 +1,225 @@
+"""JAX's errors: each names the variable and the numbers, and its fix is applied as it is given."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+from support import code_in, with_fix
+
+from shardbook import ShardbookError
+
+OLD_JAX = jax.__version_info__ < (0, 8)
+EXPLICIT = "%mesh x=4 y=2 --explicit"
+SETUP = """
+import flax.linen as nn
+a = np.arange(64, dtype='float32').reshape(8, 8) % 7
+b, rows = a.T + 1, np.arange(8)[::-1].copy()
+dense = {'params': {'kernel': b, 'bias': b[0]}}
+def foreign(v):
+    return jax.pure_callback(lambda u: np.asarray(u) * np.float32(2), jax.ShapeDtypeStruct(v.shape, v.dtype), v)
+"""
+
+# A cell that makes c; what its error must say; and what c must be after the fix.
+ON_EXPLICIT_AXES = {
+    "matmul": ("a[x, y] b[y]\nc = a @ b", ["a is float32[8@x,8@y]", "b is float32[8@y,8]", "P('x', None)"], "a @ b"),
+    "einsum": ("a[x, y] b[y]\nc = jnp.einsum('ij,jk->ki', a, b) + 1", ["out_sharding=jax.P(None, 'x')"], "(a @ b).T + 1"),
+    "one axis twice": ("a[x] b[_, x]\nc = a @ b", ["out_sharding=jax.P('x', None)"], "a @ b"),
+    "sum": ("a[x] b[_, x]\nc = a + b", ["b is float32[8,8@x]", "reshard("], "a + b"),
+    "sum in place": ("a[x] b[_, x]\nc = a * 2\nc += b", ["line 3", "reshard(b, jax.P('x', None))"], "a * 2 + b"),
+    "reshape": ("a[_, x]\nc = a.reshape(64)", ["a is float32[8,8@x]", "out_sharding"], "a.reshape(64)"),
+    "lookup": ("a[y] rows[x]\nc = a[rows]", ["a.at[rows].get(out_sharding=jax.P('x', None))"], "a[rows]"),
+    "update": ("a[y] rows[x] b[x]\nc = a.at[rows].add(b)", ["a is float32[8@y,8]"], "a + b[::-1]"),
+    "slice": ("a[x, y]\nc = a[:3]", ["a is float32[8@x,8@y]"], "a[:3]"),
+    "sort": ("a[x, y]\nc = jnp.sort(a, axis=1)", ["reshard(a, jax.P('x', None))"], "np.sort(a, 1)"),
+    "concatenate": ("a[x] b[y]\nc = jnp.concatenate([a, b], 1)", ["b is float32[8@y,8]"], "np.hstack([a, b])"),
+    "library layer": (
+        "a[x, y] dense={'params': {'kernel': P('y'), 'bias': P()}}\nc = nn.Dense(8).apply(dense, a)",
+        ["auto_axes(lambda dense, a:", "out_sharding=jax.P('x', None)", "shard_map"],
+        "a @ b + b[0]",
+    ),
+    "under grad": (
+        "a[x, y] b[y]\ndef _loss(w):\n    return (a @ w).sum()\nc = jax.grad(_loss)(b)",
+        ["line 3", "w is float32[8@y,8]"],
+        "a.T @ np.ones((8, 8))",
+    ),
+    "in a loop": (
+        "a[x, y] b[y]\nc = lax.scan(lambda s, _: (s, s @ b), a, length=1)[1][0]",
+        ["s is float32[8@x,8@y]"],
+        "a @ b",
+    ),
+    "constraint": ("a[]\nc = lax.with_sharding_constraint(a, P('x'))", ["Explicit", "jax.sharding.reshard(a, P('x'))"], "a"),
+    "carry": (
+        "a[x]\nc = lax.scan(lambda s, _: (s + a, None), jnp.zeros((8, 8)), length=2)[0]",
+        ["s starts as float32[8,8] and becomes float32[8@x,8]", "reshard(jnp.zeros"],
+        "2 * a",
+    ),
+    "branches": ("a[x]\nc = lax.cond(True, lambda: a, lambda: jnp.zeros((8, 8)))", ["false_fun"], "a"),
+    "in_specs": (
+        "a[x] b[y]\nc = jax.shard_map(jnp.add, in_specs=P('y'), out_specs=P('y'))(a, b)",
+        ["a is float32[8@x,8]", "in_specs asks for P('y', None)"],
+        "a + b",
+    ),
+}  # fmt: skip
+NO_ERROR_ON_OLD_JAX = ("sort", "carry", "branches", "in_specs")
+
+ON_MANUAL_AXES = {
+    "carry gains": (
+        "c = lax.scan(lambda s, _: (s + a, None), jnp.zeros(a.shape), length=2)[0]",
+        ["s starts as float32[2,8] and becomes float32[2,8]{", "first value"],
+        "2 * a",
+    ),
+    "one part of a carry": (
+        "c = lax.fori_loop(0, 2, lambda i, s: (s[0], {'k': s[1]['k'] + a}), (a, {'k': jnp.zeros(a.shape)}))[1]['k']",
+        ["value[1]['k'] starts as"],
+        "2 * a",
+    ),
+    "carry loses": (
+        "def _step(s):\n    return s[0] + 1, lax.psum(s[1], 'x')\nc = lax.while_loop(lambda s: s[0] < 1, _step, (0, a))[1]",
+        ["the body returns", "line 3 written so"],
+        "np.tile(a.reshape(4, 2, 8).sum(0), (4, 1))",
+    ),
+    "callback": (
+        "c, _ = lax.scan(lambda s, _: (foreign(s), None), a, length=2)",
+        ["cannot see into pure_callback", "the body returns"],
+        "4 * a",
+    ),
+    "branches": ("c = lax.cond(False, lambda: a, lambda: jnp.ones(a.shape))", ["false_fun returns"], "np.ones((8, 8))"),
+    "switch": ("c = lax.switch(0, [lambda: (a, a), lambda: (a, jnp.ones(a.shape))])[1]", ["branch1"], "a"),
+    "constraint": ("c = 2 * lax.with_sharding_constraint(a + 1, P('x'))", ["already one block along", "Drop"], "2 * a + 2"),
+    "kernel": (
+        "from jax.experimental import pallas as _pl\ndef _copy(i, o):\n    o[...] = i[...]\n"
+        "_ = jax.eval_shape(lambda v: _pl.pallas_call(_copy, jax.ShapeDtypeStruct(v.shape, v.dtype))(v), a)\nc = a",
+        ["out_shape", "frozenset(['x'])"],
+        "a",
+    ),
+}  # fmt: skip
+
+
+def refusal(nb, *cells):
+    with pytest.raises(ShardbookError) as caught:
+        nb.run(*cells)
+    assert caught.value.__cause__ is not None
+    print(caught.value)
+    return str(caught.value)
+
+
+def check(nb, cell, mentions, expected):
+    message = refusal(nb, cell)
+    assert [words for words in mentions if words not in message] == []
+    nb.run(with_fix(cell, message), f"expected = {expected}")
+    np.testing.assert_allclose(nb["c"], nb["expected"])
+
+
+@pytest.mark.parametrize("name", ON_EXPLICIT_AXES)
+def test_on_explicit_axes(bare_nb, name):
+    if OLD_JAX and name in NO_ERROR_ON_OLD_JAX:
+        pytest.skip("this JAX accepts it")
+    cell, *rest = ON_EXPLICIT_AXES[name]
+    bare_nb.run(SETUP, EXPLICIT)
+    check(bare_nb, "%%shard_jit " + cell, *rest)
+
+
+@pytest.mark.parametrize("name", ON_MANUAL_AXES)
+def test_on_manual_axes(bare_nb, name):
+    cell, *rest = ON_MANUAL_AXES[name]
+    bare_nb.run(SETUP, "%mesh x=4")
+    check(bare_nb, "%%shard_map a[x] -> c[x]\n" + cell, *rest)
+
+
+def test_a_constraint_keeps_the_axes_that_are_not_manual(nb):
+    cell = "%%shard_map a[x] -> c[x] --manual x\nc = lax.with_sharding_constraint(a, P('x', 'y'))"
+    check(nb, cell, ["Drop" if OLD_JAX else "P(None, 'y')"], "a")  # It refuses that too.
+
+
+FUNCTIONS = {
+    "inside shard_map": (
+        "mesh = shardbook.mesh(x=4)",
+        """@jax.shard_map(mesh=mesh, in_specs=P('x'), out_specs=P('x'))
+def f(a):
+    def step(s, _):
+        return s + a, None
+    return lax.scan(step, jnp.zeros(a.shape), length=2)[0]""",
+        "2 * a",
+    ),
+    "a NamedSharding inside shard_map": (
+        "mesh = shardbook.mesh(x=4)",
+        """@jax.shard_map(mesh=mesh, in_specs=P('x'), out_specs=P('x'))
+def f(a):
+    a = lax.with_sharding_constraint(a, jax.NamedSharding(mesh, P('x')))
+    return a + 1""",
+        "a + 1",
+    ),
+    "inside a module": (
+        "mesh = shardbook.mesh(x=4, explicit=True)",
+        """class Gram(nn.Module):
+    @nn.compact
+    def __call__(self, v):
+        return v.T @ v
+def f(a):
+    return Gram().apply({}, a)""",
+        "a.T @ a",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_in_a_function(bare_nb, name):
+    mesh, source, expected = FUNCTIONS[name]
+    bare_nb.run(SETUP, mesh, source, "v = jax.device_put(a, jax.NamedSharding(mesh, P('x')))")
+    message = refusal(bare_nb, "shardbook.explain(f, v)")
+    if OLD_JAX and "NamedSharding" in name:  # It objects only once the trace is over.
+        assert "Drop the constraint" in message
+        return
+    call = (
+        "with jax.set_mesh(mesh):\n    c = jax.jit(f)(v)"
+        if "set_mesh" in message
+        else "c = jax.jit(f)(v)"
+    )
+    bare_nb.run(with_fix(source, message), call, f"expected = {expected}")
+    np.testing.assert_allclose(bare_nb["c"], bare_nb["expected"])
+
+
+@pytest.mark.parametrize(
+    ("other", "mentions"),
+    [
+        ("jax.devices()[3]", ["p['b'] is committed to CPU device 3", "w is on CPU devices 0-7"]),
+        ("on(jax.devices()[::-1])", ["another order", "7, 6, 5, 4, 3, 2, 1, 0", "P('x')"]),
+        ("on(jax.devices()[4:])", ["p['b'] is on CPU devices 4-7"]),
+    ],
+)
+@pytest.mark.parametrize("wrap", ["", "jax.jit"])
+def test_incompatible_devices(bare_nb, other, mentions, wrap):
+    bare_nb.run(
+        "on = lambda devices: jax.NamedSharding(jax.sharding.Mesh(np.array(devices), 'x'), P('x'))",
+        "w = jax.device_put(np.ones(8), on(jax.devices()))",
+        f"p = {{k: jax.device_put(np.ones(8), {other}) for k in 'bc'}}",
+        f"f = {wrap}(lambda w, p: w + p['b'] + p['c'])",
+    )
+    message = refusal(bare_nb, "shardbook.explain(f, w, p)")
+    assert [words for words in mentions if words not in message] == []
+    np.testing.assert_array_equal(bare_nb.run(code_in(message), "jax.jit(f)(w, p)"), [3] * 8)
+
+
+def test_a_constraint_on_a_mesh_in_another_order(nb):
+    nb.run("other = jax.sharding.Mesh(np.array(jax.devices()[::-1]).reshape(4, 2), ('x', 'y'))")
+    cell = "%%shard_jit a[x]\nc = lax.with_sharding_constraint(a, jax.NamedSharding(other, P()))"
+    message = refusal(nb, cell)
+    assert re.search("sharding_constraint.*another order", message) and "bare spec" in message
+
+
+def test_trying_a_fix_changes_nothing_and_prints_nothing(bare_nb):
+    bare_nb.run(
+        SETUP,
+        EXPLICIT,
+        "seen = []\ndef noisy(v):\n    print('once')\n    seen.append(1)\n    return v",
+    )
+    refusal(bare_nb, "%%shard_jit a[x, y] b[y]\nc = noisy(a) @ b")
+    assert (
+        bare_nb.captured.stdout.count("once") == 1 and bare_nb["seen"] == [] and "c" not in bare_nb
+    )
+
+
+def test_a_carry_of_another_shape_keeps_jaxs_own_error(nb):
+    with pytest.raises(TypeError, match="carry"):
+        nb.run("%%shard_map a[x]\nc = lax.scan(lambda s, _: (a, None), 0.0, length=2)[0]")

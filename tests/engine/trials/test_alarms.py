@@ -1,0 +1,134 @@
+"""Findings that need no trial, and programs that must raise none."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+from support import arange, code_in, codes, loud, put
+
+import shardbook
+from shardbook import explain
+
+
+@pytest.mark.parametrize(
+    ("cell", "words", "corrected"),
+    [
+        ("a[] -> c[]\nc = lax.psum(a, 'x')", "adds 4 copies", "a[x] -> c[]\nc = lax.psum(a, 'x')"),
+        (
+            "a[x] -> c[x]\nc = lax.psum(a, 'x')",
+            "4 copies of one sum",
+            "a[x] -> c[]\nc = lax.psum(a, 'x')",
+        ),
+        (
+            "a[] -> c[x]\nc = lax.ppermute(a, 'x', [(n, (n + 1) % 4) for n in range(4)])",
+            "changes nothing",
+            "a[x] -> c[x]\nc = lax.ppermute(a, 'x', [(n, (n + 1) % 4) for n in range(4)])",
+        ),
+    ],
+)
+def test_a_suspect_collective(nb, cell, words, corrected):
+    (finding,) = nb.report("%%shard_map " + cell).findings
+    assert (finding.code, finding.line) == ("suspect-collective", 2) and words in finding.message
+    assert nb.report("%%shard_map " + corrected).findings == []
+
+
+def test_a_needless_psum_in_the_backward_pass(mesh):
+    def gradient(check_vma):
+        total = jax.shard_map(
+            lambda v: lax.psum(v, "x"),
+            mesh=mesh,
+            in_specs=P("x"),
+            out_specs=P(),
+            check_vma=check_vma,
+        )
+        return explain(jax.grad(lambda v: jnp.sin(total(v)).sum()), put(arange(16), mesh, "x"))
+
+    unchecked, checked = gradient(False), gradient(True)
+    assert codes(unchecked) == ["suspect-collective"] and "check_vma" in unchecked.findings[0].fix
+    assert checked.findings == [] and len(checked.collectives) < len(unchecked.collectives)
+
+
+@pytest.mark.parametrize("body", ["lax.pmean(a, 'x')", "a * lax.psum(1, 'x')"])
+def test_a_mean_of_copies_and_a_count_of_devices_are_fine(nb, body):
+    assert nb.report(f"%%shard_map a[] -> c[]\nc = {body}").findings == []
+
+
+def test_random_numbers_that_depend_on_the_split(nb):
+    cell = "%%shard_map keys[x] -> c[x]\nc = jax.vmap(lambda k: jax.random.normal(k, (4,)))(keys)"
+    for impl, expected in (("rbg", ["mismatch"]), ("threefry2x32", [])):
+        report = nb.report(f"keys = jax.random.split(jax.random.key(0, impl='{impl}'), 8)", cell)
+        whole = jax.vmap(lambda key: jax.random.normal(key, (4,)))(nb["keys"])
+        assert codes(report) == expected and np.allclose(nb["c"], whole) == (not expected)
+
+
+@pytest.mark.parametrize("start", ["0.0", "np.float32(0)", "jnp.zeros(())"])
+def test_state_that_starts_off_the_mesh_compiles_twice(bare_nb, start):
+    bare_nb.run(
+        "mesh = shardbook.mesh(x=4)\nv = jax.device_put(np.ones(8), jax.NamedSharding(mesh, P('x')))",
+        f"state = {{'n': {start}}}\nstep = jax.jit(lambda state, v: {{'n': state['n'] + v.sum()}})",
+    )
+    report = bare_nb.run("shardbook.explain(step, state, v)")
+    assert codes(report) == ["recompiles"] and report.values[0].spec is None
+    bare_nb.run(code_in(report.findings[0].fix), "step(step(state, v), v)")
+    assert bare_nb["step"]._cache_size() == 1
+    assert bare_nb.run("shardbook.explain(step, state, v)").findings == []
+
+
+def test_a_donated_argument_of_another_dtype(mesh):
+    def donating(dtype):
+        step = jax.jit(lambda s: (s + 1).astype(dtype), donate_argnums=0)
+        return explain(step, put(arange(8, 8), mesh, "x")).findings
+
+    (finding,) = donating("bfloat16")
+    assert (finding.code, finding.cost_bytes) == ("unused-donation", 2 * 8 * 4)
+    assert ".astype('float32')" in finding.fix and donating("float32") == []
+
+
+def test_more_leaves_are_said_to_drift_alike_only_if_they_do(mesh):
+    state = {name: put(arange(8, 8), mesh) for name in "abc"}
+    rows, columns = put(arange(8, 8), mesh, "x"), put(arange(8, 8), mesh, None, "x")
+
+    def step(state, rows, columns):
+        return {"a": state["a"] + rows, "b": state["b"] + rows, "c": state["c"] + columns}
+
+    (finding,) = explain(step, state, rows, columns).findings
+    assert "So does 1 more leaf. 1 leaf changes in other ways." in finding.message
+
+
+@pytest.mark.parametrize("sizes", [{"x": 2, "y": 2}, {"x": 4, "y": 2}])
+def test_argmax_gathers_only_its_candidates(sizes):
+    logits = put(np.ones((64, 4096), "f"), shardbook.mesh(**sizes), "x", "y")
+    assert loud(explain(lambda logits: logits.argmax(-1), logits)) == []
+
+
+def test_a_replica_that_a_spec_asks_for():
+    mesh, specs = shardbook.mesh(x=2), {"w": P("x"), "b": P("x"), "head": P()}
+    shapes = {"w": (4, 128, 128), "b": (4, 128), "head": (128, 8)}
+    params = {name: put(np.ones(shapes[name], "f"), mesh, *specs[name]) for name in specs}
+    body = lambda p: (p["w"].sum(1) + p["b"]) @ p["head"]
+    mapped = jax.shard_map(body, mesh=mesh, in_specs=(specs,), out_specs=P("x"))
+    assert loud(explain(mapped, params)) == []
+
+
+def test_a_replica_that_a_type_asks_for(nb):
+    cell = '%%shard_jit a[x] --mesh "x=4 --explicit"\nc = jnp.ones(a.shape) * a.sum()'
+    assert loud(nb.report(cell)) == []
+
+
+def test_a_constraint_applies_to_its_own_result_only(nb):
+    cell = "%%shard_jit a[x]\nb = lax.with_sharding_constraint(a * 2, P('x'))\nc = lax.with_sharding_constraint(b, P(None, 'y'))"
+    assert loud(nb.report(cell)) == []
+
+
+def test_a_collective_under_a_cond_in_a_counted_loop(mesh):
+    def step(number, v):
+        return lax.cond(number % 2 == 0, lambda: v / v.sum(), lambda: v + 1)
+
+    report = explain(lambda v: lax.fori_loop(0, 10, step, v), put(arange(8), mesh, "x"))
+    assert codes(report) == ["collective-in-loop"] and loud(report) == []
+
+
+def test_a_sum_is_not_state(mesh):
+    mask, scores = put(arange(8, 8), mesh), put(arange(8, 8), mesh, "x")
+    assert explain(lambda mask, scores: mask + scores, mask, scores).findings == []
