@@ -102,8 +102,8 @@ COSTS = {
 def test_each_rule_finds_its_own_case_alone(code):
     record = replace(EMPTY, **CASES[code])
     (finding,) = judged(record).findings
-    # A large transfer is only a suspicion until a trial removes it.
-    severity = "note" if code == "large-transfer" else RULES[code].severity
+    # These need a trial or a known cause to become warnings.
+    severity = "note" if code in ("large-transfer", "collective-in-loop") else RULES[code].severity
     assert (finding.code, finding.severity) == (code, severity)
     assert finding.cost_bytes == COSTS.get(code, finding.cost_bytes)
     assert bool(finding.fix) == (

@@ -15,7 +15,7 @@ MENTIONS = {
     "explicit-embed": ["float32[1024@model,256]", "tokens is int32[8@data,64]", "auto_axes"],
     "constraint-in-manual": ["shard_map has made manual", "v is already one block"],
     "callback-loses-vma": ["pure_callback", "varies along data"],
-    "custom-vjp-vma": ["jax.lax.psum(…, 'data')", "dw" if OLD_JAX else "rule of head"],
+    "custom-vjp-vma": ["jax.lax.psum(…, 'data')", "dw" if OLD_JAX else "The backward rule of"],
     "callback-gathers": ["pure_callback is an opaque call", "gathers x whole"],
     "donation-unusable": ["No output reuses", "batch['tokens']", "batch['slots']"],
     "second-call-retrace": ["compile again", "count starts off the mesh"],
@@ -63,16 +63,18 @@ def follow(nb, question, text, fixed_cell):
 def test_following_the_answer_solves_it(bare_nb, name):
     question = QUESTIONS[name]
     bare_nb.run(question["setup"], question["mesh"])
-    if name == "closed-over-data" and run(bare_nb, question["cell"]).memory.total < 2**20:
-        assert not loud(bare_nb["report"])  # The newest JAX keeps it split.
+    if name == "closed-over-data" and jax.__version_info__ >= (0, 12):
+        report = run(bare_nb, question["cell"])
+        assert report.memory.total < 2**20 and not loud(report)  # This JAX keeps it split.
         return
-    # XLA's CPU runtime in the oldest JAX deadlocks on a callback that it has gathered for.
-    is_planned = OLD_JAX and name == "callback-gathers"
-    cell = question["cell"].replace("\n", " --plan\n" if is_planned else "\n", 1)
+    cell = question["cell"]
     text, fixed_cell = answer(bare_nb, cell)
     assert [words for words in MENTIONS[name] if words not in text] == [], text
-    report = follow(bare_nb, question, text, fixed_cell and fixed_cell.replace(" --plan", ""))
+    report = follow(bare_nb, question, text, fixed_cell)
     bare_nb.run(question["verify"])
+    if name == "committed-input":  # The batch is now on the mesh. Its split is the next step.
+        bare_nb.run(code_in(loud(report)[0].fix))
+        report = run(bare_nb, cell)
     assert loud(report) == []
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from shardbook.analysis.findings.draft import Draft, placed, with_code
+from shardbook.analysis.findings.draft import Draft, grouped, placed, with_code
 from shardbook.model.layout import Layout
 from shardbook.model.notation import axes_as_python
 from shardbook.model.observations import (
@@ -103,10 +104,13 @@ def _odd_operand(seen: OddCollective) -> tuple[str, str, str]:
 
 
 def suspect_collectives(record: Record) -> Iterator[Draft]:
-    for seen in record.observed(OddCollective):
+    real = (seen for seen in record.observed(OddCollective) if seen.size > 1)
+    # Every needless psum of a backward pass has the one cause.
+    for group in grouped(real, lambda seen: seen.cause == "backward" or seen):
+        axes = tuple(dict.fromkeys(axis for seen in group for axis in seen.axes))
+        seen = replace(group[0], axes=axes)
         words = _tiled_sum(record, seen) if seen.cause == "tiled" else _odd_operand(seen)
-        if seen.size > 1:
-            yield Draft(seen.name, seen.source.line, *words, seen.nbytes)
+        yield Draft(seen.name, seen.source.line, *words, sum(each.nbytes for each in group))
 
 
 def divergent_collectives(record: Record) -> Iterator[Draft]:

@@ -69,7 +69,11 @@ def _moves(stray: _Party, home: _Party, shardings: Mapping[str, Sharding]) -> st
         put = f"jax.device_put({name}, jax.NamedSharding({mesh}, jax.{spec_as_python(spec)}))"
         code.append(f"{name} = {put}" if is_assignable(name) else put)
     whither = f"the mesh of {home.name}" if home.is_argument else home.name
-    return with_code(f"Move {some_of(names or [stray.name])} to {whither} before the call:", *code)
+    hint = ". P() copies an array to every device, so name an axis for a batch" * (
+        len(stray.ids) == 1
+    )
+    sentence = f"Move {some_of(names or [stray.name])} to {whither} before the call{hint}:"
+    return with_code(sentence, *code)
 
 
 def incompatible(text: str, shardings: Mapping[str, Sharding]) -> str | None:

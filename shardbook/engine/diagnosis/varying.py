@@ -54,7 +54,7 @@ def unsummed_cotangent(text: str) -> str | None:
     facts = f"The backward rule of {function} gives {types[3]} for {name}, which is {types[4]}."
     if extra := [axis for axis in got if axis not in wanted]:
         return with_code(
-            f"{facts} {name} is the same along {format_axes(extra)}, so each device has only its "
+            f"{facts} That is the same along {format_axes(extra)}, so each device has only its "
             "own part of the gradient. JAX's own rules add a psum there, and yours must too.\n"
             f"In the backward rule, return this as result {number}:",
             f"jax.lax.psum(…, {axes_as_python(extra)})",

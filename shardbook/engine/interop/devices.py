@@ -19,6 +19,7 @@ from shardbook.model.errors import ShardbookError, did_you_mean
 
 MOST_SIMULATED = 1024
 DEFAULT_SIMULATED = 8
+_MOST_WITH_SPARE = 64
 _PLATFORMS = ("cpu", "gpu", "cuda", "rocm", "tpu")
 
 _our_count: int | None = None
@@ -64,6 +65,11 @@ def _try_to_set_count(count: int) -> bool:
     except RuntimeError:
         return False
     _our_count = count
+    if (
+        versions.CALLBACKS_NEED_A_SPARE_THREAD
+        and (os.cpu_count() or 1) <= count <= _MOST_WITH_SPARE
+    ):
+        os.environ["PJRT_NPROC"] = str(max(count + 1, int(os.environ.get("PJRT_NPROC") or 0)))
     return True
 
 

@@ -24,6 +24,10 @@ AXIS_NAMES_MUST_BE_ASCII = VERSION < (0, 12, 1)
 
 CPU_MAY_HAVE_RAGGED = VERSION > (0, 12, 1)
 
+CALLBACKS_NEED_A_SPARE_THREAD = VERSION < (0, 12)
+"""A worker thread copies a callback's operands of 100 KiB or more. If each is running a device, the
+program deadlocks, and XLA aborts the process."""
+
 CPU_CRASHES_ON_ENORMOUS_BLOCKS = VERSION >= (0, 11)
 """See ``execute/trial_compile``. 0.10.2 does not."""
 

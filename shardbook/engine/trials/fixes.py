@@ -133,8 +133,10 @@ class _Trials:
         ]
         remarks = [f"The fix also removes {x.code}: {x.headline}" for x in cured]
         remarks += [f"The fix brings {x.code}: {x.headline}" for x in best.brought]
+        rest = "" if best.is_solved else " The fix lessens this, and does not end it."
         fixed = replace(
             finding,
+            message=finding.message + rest,
             severity=RULES[finding.code].severity
             if finding.severity == "note"
             else finding.severity,

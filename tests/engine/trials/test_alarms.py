@@ -54,6 +54,7 @@ def test_a_mean_of_copies_and_a_count_of_devices_are_fine(nb, body):
     assert nb.report(f"%%shard_map a[] -> c[]\nc = {body}").findings == []
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 8), reason="it cannot lower this for rbg")
 def test_random_numbers_that_depend_on_the_split(nb):
     cell = "%%shard_map keys[x] -> c[x]\nc = jax.vmap(lambda k: jax.random.normal(k, (4,)))(keys)"
     for impl, expected in (("rbg", ["mismatch"]), ("threefry2x32", [])):
@@ -117,7 +118,7 @@ def test_a_replica_that_a_type_asks_for(nb):
 
 
 def test_a_constraint_applies_to_its_own_result_only(nb):
-    cell = "%%shard_jit a[x]\nb = lax.with_sharding_constraint(a * 2, P('x'))\nc = lax.with_sharding_constraint(b, P(None, 'y'))"
+    cell = "%%shard_jit a[x]\nb = lax.with_sharding_constraint(a * 2, P('x'))\nc = lax.with_sharding_constraint(b, P())"
     assert loud(nb.report(cell)) == []
 
 

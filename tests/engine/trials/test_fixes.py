@@ -40,9 +40,9 @@ CELLS = {
     "lost in a helper": ("data=4 model=2", "x[data] up[_, model] down[model] -> y[data]\ny = mlp(x, up, down)", "large-transfer", "P('data', 'model')"),
     "lost in a loop": (
         "d=8",
-        "x[d] up[] down[]\ndef _layer(h, _):\n    h = lax.with_sharding_constraint(h, P())\n    return jnp.tanh(h @ up) @ down, None\ny = lax.scan(_layer, x, length=2)[0].sum()",
+        "x[d] up[] down[]\ndef _layer(h, _):\n    wide = lax.with_sharding_constraint(h @ up, P())\n    return jnp.tanh(wide) @ down, None\ny = lax.scan(_layer, x, length=2)[0].sum()",
         "repeated-work",
-        "line 3",
+        "on line 3: wide has lost its split over d",
     ),
     "an operation": ("d=8", "s[d]\ny = jnp.cumsum(s, axis=0)", "full-gather", "works along dimension 0"),
     "after a transpose": ("d=8", "s[d]\ny = jnp.cumsum(s.T, axis=1)", "full-gather", "s[_, d]"),
@@ -136,7 +136,8 @@ def test_a_functions_fix_gives_the_figures_that_were_tried(
     assert finding.code == code and words in finding.message and "on purpose" not in before.text()
     bare_nb.run(with_fix(source, finding.fix))
     after = shardbook.explain(bare_nb["f"], *bare_nb["args"])
-    assert figures(after) == side(finding, 1) and loud(after) == []
+    assert figures(after) == side(finding, 1)
+    assert bool(loud(after)) == ("does not end it" in finding.message) == (source is LOOKUP)
     assert figures(before)["bytes_sent"] > gain * figures(after)["bytes_sent"]
 
 
@@ -170,14 +171,14 @@ def test_one_whole_weight_is_one_warning_with_its_siblings_spec(bare_nb):
     ("source", "code", "corrected"),
     [
         (
-            "f, args = lambda s: s + 1, [shaped((8192, 8192), 'd')]\nf = jax.jit(f)",
+            "f, args = jax.jit(lambda s: {'w': s['w'] + 1}), [{'w': shaped((8192, 8192), 'd')}]",
             "unused-donation",
             "f = {}",
         ),
         (
-            "f, args = lambda t: (x.repeat(4, 0) @ t).sum(), [shaped((128,))]",
+            "big = x.repeat(4, 0)\nf, args = lambda t: (big @ t).sum(), [shaped((128,))]",
             "replicated",
-            None,
+            "f, args = lambda big, t: (big @ t).sum(), [{}, *args]",
         ),
         (
             "s = shaped((64, 64), 'd')\nf, args = lambda s: jnp.zeros(s.shape), [s]",
@@ -188,11 +189,8 @@ def test_one_whole_weight_is_one_warning_with_its_siblings_spec(bare_nb):
     ids=["undonated", "closed over", "whole output"],
 )
 def test_a_fix_at_the_call(bare_nb, source, code, corrected):
-    if not corrected:
-        source = "big = x.repeat(4, 0)\n" + source.replace("x.repeat(4, 0)", "big")
     bare_nb.run(SETUP, "mesh = shardbook.mesh(d=8)", source)
     (finding,) = loud(bare_nb.run("shardbook.explain(f, *args)"))
-    corrected = corrected or "f, args = lambda big, t: (big @ t).sum(), [{}, *args]"
     after = bare_nb.run(corrected.format(code_in(finding.fix)), "shardbook.explain(f, *args)")
     assert finding.code == code and loud(after) == [] and figures(after) == side(finding, 1)
 
@@ -221,7 +219,9 @@ def test_the_button_tries_what_was_left(bare_nb):
 
 def test_a_clean_program_is_compiled_once_and_any_other_at_most_five_times(bare_nb):
     bare_nb.run(
-        SETUP, "mesh = shardbook.mesh(data=2, model=4)", TENSOR.replace("None)\n", "'model')\n")
+        SETUP,
+        "mesh = shardbook.mesh(data=2, model=4)",
+        TENSOR.replace("None)\n", "'model')\n").replace("4096", "2048"),
     )
     with counting_compilations() as count:
         assert shardbook.explain(bare_nb["f"], *bare_nb["args"]).findings == []
@@ -247,8 +247,8 @@ def test_trials_run_no_python_again(bare_nb):
 
 
 def test_a_fix_that_does_not_help_is_not_offered(bare_nb):
-    bare_nb.run(SETUP, "%mesh d=8")
-    (finding,) = loud(bare_nb.report("%%shard_jit s[d]\ny = s.cumsum(0).sum() + s.cumsum(1).sum()"))
-    assert (finding.fix, finding.tried, finding.fixed_cell) == ("", None, None) or (
-        finding.tried["bytes_sent"][1] < finding.tried["bytes_sent"][0]
-    )
+    bare_nb.run(SETUP, "%mesh d=8", "square = rand(32, 32)")
+    (finding,) = loud(bare_nb.report("%%shard_jit square[d]\ny = square.cumsum(0).cumsum(1).sum()"))
+    assert (finding.fix, finding.tried, finding.fixed_cell) == ("", None, None)
+    assert "No change that was tried helped" in finding.message
+    assert "Did not help" in shardbook.last().text()
