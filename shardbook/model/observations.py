@@ -65,6 +65,8 @@ class Difference(Observation):
     index: tuple[int, ...]
     got: str
     expected: str
+    with_whole_blocks: bool = False
+    """There a ``shard_map`` was given whole arrays, which its author may never have meant."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -58,6 +58,21 @@ def test_the_solutions_pass_their_checks(path):
     assert said.count("Right!") == sum("check" in tags(cell) for cell in everything)
 
 
+def test_only_the_deliberate_mistakes_are_warned_of():
+    """In the saved outputs, which nbval keeps true. The clinic is all mistakes."""
+    found = [
+        (path.name[:2], code)
+        for path in NOTEBOOKS
+        if "clinic" not in path.name
+        for cell in cells(path)
+        if "exercise" not in tags(cell)
+        for output in cell.get("outputs", ())
+        for text in [output.get("text") or output.get("data", {}).get("text/plain", "")]
+        for code in re.findall(r"(?m)^(?:warning|error) ([a-z-]+)[:,]", text)
+    ]
+    assert found == [("03", "replicated"), ("07", "replicated")]
+
+
 def test_nbval_notices_a_changed_sharding(tmp_path):
     notebook = nbformat.read(NOTEBOOKS[0], as_version=4)
     at = next(

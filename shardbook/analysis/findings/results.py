@@ -53,14 +53,25 @@ def differing_replicas(record: Record) -> Iterator[Draft]:
 
 def mismatches(record: Record) -> Iterator[Draft]:
     for seen in record.observed(Difference):
+        if seen.with_whole_blocks:
+            yield Draft(
+                seen.name,
+                seen.source.line,
+                f"{seen.name} depends on how its shard_map's arrays are split, in {seen.count:,} "
+                f"of {seen.size:,} elements.",
+                f"At {list(seen.index)} it is {seen.got}, and would be {seen.expected} on one "
+                "device. That is right if each block is meant to be treated alone.",
+                "If a reduction should span the blocks, add its jax.lax.psum or pmean.",
+                in_doubt=True,
+            )
+            continue
         yield Draft(
             seen.name,
             seen.source.line,
             f"{seen.name} differs from the same cell on one device in {seen.count:,} of "
             f"{seen.size:,} elements.",
             f"At {list(seen.index)} it is {seen.got}, not {seen.expected}.",
-            "Look for code that depends on the mesh: a per-block reduction that lacks its psum, "
-            "or jax_threefry_partitionable turned off.",
+            "Look for code that depends on the mesh, or for jax_threefry_partitionable turned off.",
         )
     for draw in record.observed(FickleDraw):
         yield Draft(

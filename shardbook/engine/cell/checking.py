@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from types import CodeType, FunctionType
 
 from jax.sharding import Mesh
@@ -87,7 +88,8 @@ def check(ran: CellRun) -> str:
     ends = (*program.jaxpr.invars, *program.jaxpr.outvars)
     if any(hasattr(v.aval, "sharding") and v.aval.sharding.spec.unreduced for v in ends):
         return "--check was skipped: an unreduced array has no values to compare."
-    reference = _with_whole_blocks(ran) or unsharded(program, _silent(program))
+    whole = _with_whole_blocks(ran)
+    reference = whole or unsharded(program, _silent(program))
     assert reference.mesh
     compiled = Variant.of(reference, _silent(reference)).compile(inspect=False)
     try:
@@ -106,7 +108,7 @@ def check(ran: CellRun) -> str:
         site = program.sites.producer.get(variable) if jaxprs.is_variable(variable) else None
         source = site.source if site else Source(1)
         found += differences.difference(got, wanted, item.name, source, scale)
-    execution.observations += found
+    execution.observations += [replace(x, with_whole_blocks=bool(whole)) for x in found]
     if found:
         return ""
     if reference.mesh.size > 1:

@@ -109,7 +109,15 @@ class _Writer:
             for leaf, first in zip(leaves, bound.variables.first_of)
             if leaves[first] is not leaf and {leaf.variable, leaves[first].variable} <= wanted
         }
-        held = bound.variables.behind_python().objects if results.homes else {}
+        held = {*bound.variables.behind_python().objects} if results.homes else set()
+        held |= {id(x) for name, x in list(bound.notebook.items()) if name not in self._changed}
+        devices = set(bound.mesh.devices.flat)
+        self._refs_elsewhere = [
+            item
+            for item in program.outputs
+            if item.name.isidentifier() and layouts.is_ref(item.ref)
+            if getattr(item.ref.sharding, "device_set", devices) != devices
+        ]
         self._by_name = not (
             not self._twins
             and not any(id(home) in held for home in results.homes.values())
@@ -271,6 +279,20 @@ class _Writer:
             "    )",
         ]
 
+    def _call_with_refs_on_the_mesh(self) -> list[str]:
+        """jit cannot move a Ref, so one on the mesh stands in for it."""
+        lines = self._call()
+        for item in self._refs_elsewhere:
+            name, own = item.name, self._unique(f"own_{item.name}")
+            spec = getattr(item.sharding, "spec", PartitionSpec())
+            moved = f"jax.new_ref(jax.device_put({name}[...], {self._sharding(spec)}))"
+            lines.insert(0, f"{own}, {name} = {name}, {moved}")
+            lines += [
+                f"{own}[...] = jax.device_put({name}[...], {own}.sharding)",
+                f"{name} = {own}",
+            ]
+        return lines
+
     def _assignments(self) -> list[str]:
         if not self._by_name:
             return [f"{name} = {self._results.python[name]!r}" for name in self._python]
@@ -292,7 +314,7 @@ class _Writer:
         lent = ", ".join(name for name in self._globals if name in roots and name not in leaving)
         own = self._unique("own")
         lines += [f"{own} = {lent}"] if lent else []
-        lines += self._call()
+        lines += self._call_with_refs_on_the_mesh()
         lines += [f"{lent} = {own}"] if lent else []
         lines += self._assignments()
         lines += [f"del {name}" for name in gone if name in roots and name not in self._globals]

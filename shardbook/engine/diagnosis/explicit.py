@@ -47,7 +47,7 @@ def _parts(node: ast.AST | None) -> Iterator[ast.expr]:
                 yield child
         elif isinstance(child, ast.keyword):
             yield child.value
-        elif isinstance(child, ast.Tuple | ast.List):
+        elif isinstance(child, ast.Tuple | ast.List | ast.Dict):
             yield from _parts(child)
         elif isinstance(child, ast.expr) and not isinstance(child, ast.Constant | ast.Slice):
             yield child

@@ -15,7 +15,7 @@ from shardbook.engine.reflect.syntax import Edit
 from shardbook.engine.trace.program import Program
 from shardbook.model.changes import Constrain, Donate, PassIn, PerBlock, Remedy, Respec
 from shardbook.model.layout import Spec
-from shardbook.model.notation import is_assignable, spec_as_python
+from shardbook.model.notation import is_assignable, spec_as_python, variable_of
 from shardbook.model.source import Expression
 from shardbook.model.units import some_of
 
@@ -37,6 +37,9 @@ class Wording:
         self._cell_file = program.sites.attribution.only_in
         self._is_typed = bool(program.mesh and program.mesh.explicit_axes)
         self._declared = {item.name for item in program.inputs if item.declared}
+        self._donated = [variable_of(item.name) for item in program.inputs if item.donated]
+        # A second jit around it would drop its donation, and not undo its out_shardings.
+        self._can_wrap = not (self._donated or any(item.asked for item in program.outputs))
         self._shapes = {x.name for x in program.inputs if isinstance(x.value, jax.ShapeDtypeStruct)}
 
     def _sharding(self, spec: Spec) -> str:
@@ -131,7 +134,7 @@ class Wording:
                 some_of((c.name for c in group), _MOST_NAMED),
                 self._sharding(group[0].spec),
             )
-            if names in ("out", "result") and not self._is_typed:
+            if names in ("out", "result") and self._can_wrap and not self._is_typed:
                 code = f"jax.jit({self._function}, out_shardings={sharding})"
                 yield with_code("Ask for the result's sharding:", code)
             elif self._is_typed:
@@ -146,9 +149,10 @@ class Wording:
                     f"jax.device_put({change.name}, {self._sharding(change.spec)})",
                 )
         if donated := tuple(change.name for change in remedy if isinstance(change, Donate)):
+            everything = tuple(dict.fromkeys([*self._donated, *donated]))
             yield with_code(
                 f"Donate {some_of(donated)}, and use only the results afterwards:",
-                f"jax.jit({self._function}, donate_argnames={donated!r})",
+                f"jax.jit({self._function}, donate_argnames={everything!r})",
             )
 
     def _on_the_line(self, remedy: Remedy, line: str) -> Iterator[str]:

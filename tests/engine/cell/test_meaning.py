@@ -342,6 +342,7 @@ def test_check_compares_with_one_device(nb):
         c = jax.shard_map(lambda v: v - v.mean(), in_specs=P('x'), out_specs=P('x'))(a)
     """)
     assert [(f.code, f.name, f.line) for f in report.findings] == [("mismatch", "c", 2)]
+    assert report.findings[0].severity == "warning" and "depends on how" in report.text()
 
 
 def test_plan_runs_and_assigns_nothing(nb):

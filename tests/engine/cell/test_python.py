@@ -208,13 +208,20 @@ def test_check_runs_the_python_once(nb):
     assert next(nb["it"]) == 3 and codes(report) == []
 
 
+def test_the_plain_jax_keeps_an_alias_that_the_cell_never_reads(nb):
+    setup = "p = {'w': a}\nother = p"
+    nb.run(setup, nb.report(setup, "%%shard_jit p[x]\np['w'] = p['w'] + 1").code)
+    assert nb["other"] is nb["p"]
+    np.testing.assert_array_equal(nb["other"]["w"], nb["a"] + 1)
+
+
+@pytest.mark.parametrize("is_on_the_mesh", [True, False])
 @pytest.mark.parametrize("listed", ["", "r[x]"])
-def test_a_ref_is_updated_once(nb, mesh, listed):
-    nb["r"] = ref = jax.new_ref(
-        jax.device_put(jnp.ones((8, 4)), jax.NamedSharding(mesh, jax.P("x")))
-    )
+def test_a_ref_is_updated_once(nb, mesh, listed, is_on_the_mesh):
+    place = jax.NamedSharding(mesh, jax.P("x")) if is_on_the_mesh else None
+    nb["r"] = ref = jax.new_ref(jax.device_put(jnp.ones((8, 4)), place))
     report = nb.report(f"%%shard_jit a[x] {listed} --check\nr[...] += a\nc = r[...] * 2")
-    assert nb["r"] is ref and is_sharded(ref[...], mesh, "x")
+    assert nb["r"] is ref and is_sharded(ref[...], mesh, "x") == is_on_the_mesh
     np.testing.assert_array_equal(ref[...], nb["a"] + 1)
     np.testing.assert_array_equal(nb["c"], 2 * (nb["a"] + 1))
     nb.run(report.code)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import cases, codes, run_python
+from support import cases, code_in, codes, run_python
 
 CELL = """%%shard_map rows[x] starts[x] sizes[x] landings[x] expected[x] -> inbox[x] {}
 inbox = lax.ragged_all_to_all(rows, jnp.zeros_like(rows, shape=(4,)), starts, sizes, landings, expected, axis_name='x', axis_index_groups=groups)"""
@@ -74,6 +74,11 @@ def test_faults_are_found_even_when_quiet(nb, change, code, said):
     assert "#E8262F" in report.draw_exchange().svg()
 
 
+def test_rows_that_are_sent_twice_are_no_fault(nb):
+    load(nb, cases("ragged")[0])
+    assert nb.report("starts[:] = 0", CELL.format("")).findings == []
+
+
 def test_wild_sizes_neither_hang_nor_crash():
     run_python(f"""
         from support import Notebook
@@ -128,4 +133,21 @@ def test_a_plan_leaves_sizes_unknown(nb):
         report.exchanges == []
         and report.collectives[0].bytes_sent is None
         and "unknown" in report.text()
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "applied"),
+    [
+        ("expected[2] = 1", "recv_sizes = expected; send_sizes = sizes\n{}\nexpected = recv_sizes"),
+        ("landings[3] = 1", "send_sizes, output_offsets = sizes, landings\n{}\nlandings = output_offsets"),
+        ("landings[3] = 4", "send_sizes, output_offsets = sizes, landings\n{}\nlandings = output_offsets"),
+    ],
+)  # fmt: skip
+def test_a_faults_fix_works(nb, change, applied):
+    load(nb, cases("ragged")[0])
+    (finding,) = nb.report(change, CELL.format("")).findings
+    line, call = CELL.format("").split("\n")
+    assert (
+        nb.report(line + "\n" + applied.format(code_in(finding.fix)) + "\n" + call).findings == []
     )

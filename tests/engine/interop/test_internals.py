@@ -376,3 +376,22 @@ def test_lowering_with_devices_and_without_axis_names(mesh):
 
     with jax.set_mesh(mesh):
         assert seen_while_lowering(look, program) == [(None, mesh)]
+
+
+def test_an_equation_under_vmap_says_so_and_knows_the_frames_outside():
+    def inner(v):
+        return lax.sin(v)
+
+    def outer(v):
+        return jax.vmap(inner)(v)
+
+    sine = only("sin", outer, arange(2, 2))
+    names = [code.co_name for code, _ in internals.frames_outside_vmap(sine)]
+    assert internals.is_batched(sine) and "outer" in names and "inner" not in names
+    assert not internals.is_batched(only("sin", inner, arange(2)))
+
+
+def test_a_jaxpr_takes_other_results():
+    closed = jax.make_jaxpr(lambda v: (v + 1, v * 3))(1.0)
+    swapped = internals.with_results(closed, closed.jaxpr.outvars[::-1])
+    assert core.jaxpr_as_fun(swapped)(2.0) == [6, 3]

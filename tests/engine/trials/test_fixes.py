@@ -54,6 +54,7 @@ CELLS = {
         "shard_map",
     ),
     "a whole output": ("d=8", "s[d]\ny = jnp.zeros_like(s)", "replicated", "-> y[d, _]"),
+    "an uneven constraint": ("d=8", "s[]\ny = lax.with_sharding_constraint(s[:9] * 2, P('d'))", "replicated", "9 rows"),
     "an axis of one": ("data=1 model=8", "s[data]\ny = s * 2", "replicated", "has size 1"),
     "a whole leaf": (
         "d=8",
@@ -185,8 +186,13 @@ def test_one_whole_weight_is_one_warning_with_its_siblings_spec(bare_nb):
             "replicated",
             "f = {}",
         ),
+        (
+            "f, args = jax.jit(lambda s: s + 1, donate_argnums=0, out_shardings=on()), [shaped((64, 64), 'd')]",
+            "unused-donation",
+            "f = jax.jit(lambda s: s + 1, donate_argnums=0, out_shardings={})",
+        ),
     ],
-    ids=["undonated", "closed over", "whole output"],
+    ids=["undonated", "closed over", "whole output", "donated in vain"],
 )
 def test_a_fix_at_the_call(bare_nb, source, code, corrected):
     bare_nb.run(SETUP, "mesh = shardbook.mesh(d=8)", source)
