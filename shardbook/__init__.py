@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from shardbook.api.drawing import draw
     from shardbook.api.explaining import compare, explain
     from shardbook.api.exploring import explore
+    from shardbook.api.loading import load
     from shardbook.api.meshes import mesh, setup
     from shardbook.api.picture import Picture
     from shardbook.api.report import Report
@@ -37,6 +38,7 @@ __all__ = [
     "explain",
     "explore",
     "last",
+    "load",
     "mesh",
     "ragged_offsets",
     "setup",
@@ -50,6 +52,7 @@ _HOMES = {
     "api.drawing": ("draw",),
     "api.explaining": ("compare", "explain"),
     "api.exploring": ("explore",),
+    "api.loading": ("load",),
     "api.meshes": ("mesh", "setup"),
     "api.picture": ("Picture",),
     "api.report": ("Report",),

@@ -2,25 +2,39 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 from jax.sharding import NamedSharding
 
+from shardbook.analysis.differences import differences
 from shardbook.api.drawing import array_leaves, described
 from shardbook.api.explaining import explain
+from shardbook.api.loading import load
 from shardbook.api.report import Report
 from shardbook.engine.interop import layouts, specs
 from shardbook.model import notation
+from shardbook.model.chips import parse_target
 from shardbook.model.errors import ShardbookError, did_you_mean
-from shardbook.model.record import KINDS
-from shardbook.model.units import format_bytes, some_of
-from shardbook.views.pages.report import communication
+from shardbook.model.record import KINDS, Record
+from shardbook.model.units import format_bytes, plural, some_of
+from shardbook.views.pages.communication import by_scope
+from shardbook.views.pages.differences import differences_table
+from shardbook.views.pages.findings import finding_boxes
+from shardbook.views.pages.memory import largest_buffers, memory_line
 from shardbook.views.render.document import Table, to_text
 
-__all__ = ["assert_collectives", "assert_sharding"]
+__all__ = [
+    "assert_collectives",
+    "assert_fits",
+    "assert_no_findings",
+    "assert_sharding",
+    "assert_unchanged",
+]
 
 
 def _names(given: str | Iterable[str]) -> set[str]:
@@ -41,6 +55,7 @@ def assert_collectives(
     counts: Mapping[str, int] | None = None,
     max_bytes: int | None = None,
     kwargs: Mapping[str, Any] | None = None,
+    target: str | None = None,
 ) -> Report:
     """Check a program's communication.
 
@@ -54,6 +69,7 @@ def assert_collectives(
         counts: For the kinds that it names, how many arrays move, counting through loops.
         max_bytes: A budget for all that one device sends.
         kwargs: The function's keyword arguments.
+        target: Hardware to plan the function for. A report must have been planned for it.
 
     Returns:
         The report.
@@ -85,7 +101,16 @@ def assert_collectives(
             f"There is no collective called {kind}.{did_you_mean(kind, KINDS)}\nThe kinds "
             f"are {', '.join(KINDS)}."
         )
-    report = subject if isinstance(subject, Report) else explain(subject, *args, kwargs=kwargs)
+    if not isinstance(subject, Report):
+        subject = explain(subject, *args, kwargs=kwargs, target=target)
+    elif target is not None and str(parse_target(target)) != (subject._plain["estimate"] or {}).get(
+        "target"
+    ):
+        raise ShardbookError(
+            f"This report was not planned for {target}, whose compiler may choose otherwise.\n"
+            "Pass the function and its arguments, or a report made with that target."
+        )
+    report = subject
     found = report._record.collectives
     problems: list[Sequence[str]] = (
         [] if report._record.compiled else [("compiler", "readable", "not")]
@@ -119,7 +144,7 @@ def assert_collectives(
     if problems:
         tables = (
             to_text([Table(("", "expected", "found"), problems)]),
-            to_text(communication(report._record, None)),
+            to_text(by_scope(report._record, with_code=True), full=True),
         )
         raise AssertionError("The communication is not as expected.\n\n" + "\n\n".join(tables))
     return report
@@ -175,3 +200,87 @@ def assert_sharding(x: Any, expected: Any) -> None:
         table = to_text([Table(("array", "type", "expected", "found"), rows)])
         where = " on that mesh" if meshes else ""
         raise AssertionError(f"{some_of(wrong)}: not sharded as expected{where}.\n\n{table}")
+
+
+def _record_of(report: Report, check: str) -> Record:
+    if not isinstance(report, Report):
+        raise ShardbookError(
+            f"{check} needs a report, not a {type(report).__name__}.\nMake one with explain."
+        )
+    return report._record
+
+
+def assert_fits(report: Report) -> None:
+    """Check that a program is known to fit its target's memory. A doubt fails.
+
+    >>> assert_fits(shardbook.explain(step, params, batch, target="v5e:16x16"))
+
+    Raises:
+        AssertionError: With what fills the memory.
+    """
+    __tracebackhide__ = True
+    record = _record_of(report, "assert_fits")
+    memory = record.memory
+    if memory and memory.fits:
+        return
+    if record.compiled and not record.estimate:
+        raise ShardbookError(
+            "This report has no target to fit.\nMake it with explain(…, target='v5e:16x16')."
+        )
+    reasons = finding_boxes(
+        x for x in record.findings if x.code in ("does-not-fit", "compiler-refused")
+    )
+    evidence = to_text([*reasons, *memory_line(record), *largest_buffers(record)])
+    verdict = "does not fit" if memory and memory.fits is False else "is not known to fit"
+    raise AssertionError(f"The program {verdict}.\n\n{evidence}")
+
+
+def assert_no_findings(report: Report) -> None:
+    """Check that a report has no error and no warning. Notes pass, as does what ``ignore`` hid.
+
+    >>> assert_no_findings(shardbook.explain(step, params, batch))
+
+    Raises:
+        AssertionError: With the findings and their fixes.
+    """
+    __tracebackhide__ = True
+    record = _record_of(report, "assert_no_findings")
+    if loud := [finding for finding in record.findings if finding.severity != "note"]:
+        raise AssertionError(
+            f"The report has {plural(len(loud), 'finding')}.\n\n{to_text(finding_boxes(loud))}"
+        )
+
+
+def assert_unchanged(report: Report, path: str | os.PathLike[str], *, rtol: float = 0.05) -> None:
+    """Check a report against a baseline, which ``report.save(path)`` writes or updates.
+
+    >>> assert_unchanged(shardbook.explain(step, params, batch), "step.json")
+
+    Args:
+        report: Today's.
+        path: The baseline's JSON. If it is missing, the check fails.
+        rtol: By what share bytes, counts and times may differ from the baseline's.
+
+    Raises:
+        AssertionError: With the collectives, arrays and buffers that are new, gone or changed.
+    """
+    __tracebackhide__ = True
+    record = _record_of(report, "assert_unchanged")
+    if not (isinstance(rtol, int | float) and rtol >= 0):
+        raise ShardbookError(f"rtol must be a share, not {rtol!r}.\nWrite rtol=0.05.")
+    how = f"report.save({str(path)!r})"
+    if isinstance(path, str | os.PathLike) and not Path(path).expanduser().exists():
+        raise AssertionError(f"There is no baseline {path}.\nWrite it with {how}, and commit it.")
+    baseline = load(path)._record
+    if changes := [change for part in differences(baseline, record, rtol) for change in part]:
+        table = to_text([differences_table(changes, "baseline", "now")], full=True)
+        makers = [f"{each.compiler}, JAX {each.jax_version}" for each in (baseline, record)]
+        doubt = (
+            f"The baseline is from {makers[0]}, and this from {makers[1]}.\n"
+            if len(set(makers)) > 1
+            else ""
+        )
+        raise AssertionError(
+            f"The program differs from {path}.\n\n{table}\n\n"
+            f"{doubt}If that is meant, update it with {how}."
+        )

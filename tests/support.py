@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 from traitlets.config import Config
@@ -174,3 +175,13 @@ def with_fix(source, text):
 
 def loud(report):
     return [finding for finding in report.findings if finding.severity != "note"]
+
+
+def contains(new, old):
+    if isinstance(old, dict):
+        return all(key in new and contains(new[key], old[key]) for key in old)
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(contains, new, old))
+    if isinstance(old, float):
+        return new == pytest.approx(old)
+    return old == "(varies)" or new == old

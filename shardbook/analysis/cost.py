@@ -161,7 +161,7 @@ def estimate(record: Record, target: Target, placement: Placement) -> Estimate:
     if record.work:
         expected = _no_less_than(communication, Schedule(real.step, transfers(real)).play(steps))
     flops, utilization = total(steps, "flops"), None
-    if expected and expected.total and not may_grow:
+    if expected and expected.total and not may_grow and record.is_traced:
         utilization = min(work.useful_flops / (flops or 1), 1) * compute / expected.total
     return Estimate(
         target,

@@ -76,7 +76,7 @@ def _what_if(replanner: Replanner, record: Record) -> Callable[[], Any]:
         from shardbook.views.widgets.what_if import WhatIf
 
         values = replanner.signature.changeable
-        return WhatIf(record, values, replanner.manual, replanner.plan).widget
+        return WhatIf(record, values, replanner.plan, replanner.manual).widget
 
     return widget
 

@@ -40,7 +40,7 @@ def arrays_picture(
     document = [*arrays.arrays_document(values), *notes]
 
     def live() -> Any:
-        from shardbook.views.widgets.panels import arrays_widget
+        from shardbook.views.widgets.arrays import arrays_widget
 
         readers = {
             (v.role, v.name): previews.reader(a, v.layout) for v, a in zip(values, data) if v.layout

@@ -3,30 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
 from typing import Any
 
 import jax
+from jax.stages import Compiled, Lowered
 
 from shardbook.analysis.findings import checked_codes
 from shardbook.api import sightings
 from shardbook.api.picture import Picture
 from shardbook.api.report import Report, with_fixes
-from shardbook.engine import pipeline
+from shardbook.engine import pipeline, staged
 from shardbook.engine.execute.execution import execute
 from shardbook.engine.execute.options import Options
+from shardbook.engine.interop import jaxprs
 from shardbook.engine.ops import ragged
 from shardbook.engine.trace.functions import trace_function
+from shardbook.engine.trace.program import Program
 from shardbook.engine.trials.subject import FunctionSubject
+from shardbook.model.changes import Respec
 from shardbook.model.chips import parse_target
 from shardbook.model.errors import ShardbookError
+from shardbook.model.layout import Spec
 from shardbook.model.observations import Observation
 from shardbook.model.omissions import attempting
+from shardbook.model.record import Record
 from shardbook.views.pages.comparison import comparison_document
 from shardbook.views.widgets import output
 
+_MOST_BYTES_KEPT = 16 * 2**20
+
 
 def explain(
-    fn: Callable[..., Any],
+    fn: Callable[..., Any] | Lowered | Compiled,
     *args: Any,
     kwargs: Mapping[str, Any] | None = None,
     target: str | None = None,
@@ -44,7 +53,7 @@ def explain(
     is a ``ShapeDtypeStruct``, or there is a ``target``, it only compiles.
 
     Args:
-        fn: The function.
+        fn: The function. A ``Lowered`` or a ``Compiled`` takes no arguments, and is not run.
         *args: Its arguments. Only arrays are traced, and the scalars that its own jit traces.
         kwargs: Its keyword arguments.
         target: Hardware to plan for, such as ``"v5e:16x16"``.
@@ -57,7 +66,7 @@ def explain(
     Returns:
         The ``Report``. The function's own results are not kept.
     """
-    if not callable(fn):
+    if not (callable(fn) or isinstance(fn, Lowered)):
         raise ShardbookError(
             f"explain needs a function first, not a {type(fn).__name__}.\nWrite explain(fn, "
             "*args), or draw(x) for an array."
@@ -71,6 +80,15 @@ def explain(
                 f"Write {name}={{'name': value}}."
             )
     chosen, codes = None if target is None else parse_target(target), checked_codes(ignore)
+    if isinstance(fn, Lowered | Compiled):
+        if args or kwargs or (compiler_options and isinstance(fn, Compiled)):
+            raise ShardbookError(
+                f"A {type(fn).__name__} has its arguments already, and a Compiled its options.\n"
+                "Write explain(it), or pass the function itself."
+            )
+        with pipeline.engaged(), output.progress("Compiling"):
+            options = Options(target=chosen, ignore=codes)
+            return Report(staged.describe(fn, options, dict(compiler_options or {})))
     with pipeline.engaged():
         ragged.install()
         program = trace_function(fn, args, kwargs or {})
@@ -84,20 +102,52 @@ def explain(
             progress=output.progress,
         )
         execution = execute(program, options)
-        report = with_fixes(
-            pipeline.account(execution),
-            execution.options,
-            lambda: FunctionSubject(program, options, fn, args, kwargs or {}),
-        )
+        subject = cache(partial(FunctionSubject, program, options, fn, args, kwargs or {}))
+        report = with_fixes(pipeline.account(execution), execution.options, subject)
     missing: list[Observation] = []
     with attempting("what show saw", missing):
         sightings.flush()
+    with attempting("What if", missing):
+        if output.is_notebook() and program.mesh and _is_light(program):
+            report._what_if = partial(_what_if, subject())
     output.warn_of(missing)
     return report
 
 
+def _is_light(program: Program) -> bool:
+    """What if keeps the program, and so whatever that closes over."""
+    constants = [*program.constants.values(), *jaxprs.constants(program.jaxpr)]
+    return sum(getattr(constant, "nbytes", 0) for constant in constants) <= _MOST_BYTES_KEPT
+
+
+def _what_if(subject: FunctionSubject, record: Record) -> Any:
+    from shardbook.views.widgets.what_if import WhatIf
+
+    def planner(
+        _: object, specs: Mapping[tuple[str, str], Spec]
+    ) -> tuple[str, Callable[[], Record]]:
+        changes = tuple(Respec(role, name, spec) for (role, name), spec in specs.items())
+
+        def planned() -> Record:
+            # The report may have been priced for another target since.
+            made, estimate = subject.plan(changes), record.estimate
+            is_stale = (
+                estimate
+                and made.compiled
+                and estimate.target != (made.estimate and made.estimate.target)
+            )
+            return (
+                pipeline.on_other_hardware(made, estimate.target) if estimate and is_stale else made
+            )
+
+        return subject.fix(changes), planned
+
+    values = [value for value in record.values if value.shape and value.role != "intermediate"]
+    return WhatIf(record, values, planner, keeps_mesh=True).widget
+
+
 def compare(*reports: Report, **named: Report) -> Picture:
-    """Reports side by side: memory, bytes per axis, estimated time and findings.
+    """Reports side by side, with a conclusion. For two, also what changed between them.
 
     >>> shardbook.compare(data_parallel=first, fsdp=second)
 
@@ -112,7 +162,7 @@ def compare(*reports: Report, **named: Report) -> Picture:
     if not columns or not all(isinstance(report, Report) for report in columns.values()):
         kinds = ", ".join(type(report).__name__ for report in columns.values()) or "nothing"
         raise ShardbookError(
-            f"compare takes reports, but got {kinds}.\nMake them with explain() or last()."
+            f"compare takes reports, but got {kinds}.\nMake them with explain(), last() or load()."
         )
     return Picture(
         comparison_document(list(columns), [report._record for report in columns.values()])

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardbook.model.errors import ShardbookError
+from shardbook.views.render.as_html import to_page
 from shardbook.views.render.as_scene import to_scene
 from shardbook.views.render.document import Document, to_text
 from shardbook.views.render.svg import to_svg
@@ -24,7 +25,7 @@ class Picture:
     """
 
     __module__ = "shardbook"
-    _suffixes: tuple[str, ...] = (".png", ".svg", ".pdf", ".txt")
+    _suffixes: tuple[str, ...] = (".png", ".svg", ".pdf", ".txt", ".html")
 
     def __init__(
         self, document: Document, live: Callable[[], Any] | None = None, keep: Any = None
@@ -33,9 +34,12 @@ class Picture:
         # Widgets hold arrays weakly, so this keeps a temporary alive for its previews.
         self._keep = keep
 
-    def text(self) -> str:
-        """The picture as plain text."""
-        return to_text(self._document)
+    def _in_full(self) -> Document:
+        return self._document
+
+    def text(self, full: bool = False) -> str:
+        """The picture as plain text. With ``full``, no row or name is cut."""
+        return to_text(self._in_full(), full=True) if full else to_text(self._document)
 
     def svg(self) -> str:
         """The picture as an SVG document."""
@@ -51,8 +55,8 @@ class Picture:
         """Write the picture to a file.
 
         Args:
-            path: Its suffix chooses the format: ``.png``, ``.svg``, ``.pdf`` or ``.txt``, and
-                for a report, ``.json``.
+            path: Its suffix chooses the format: ``.png``, ``.svg``, ``.pdf``, ``.txt`` or
+                ``.html``, and for a report, ``.json``.
         """
         if not isinstance(path, str | os.PathLike):
             raise ShardbookError(
@@ -74,6 +78,8 @@ class Picture:
             target.write_text(self._as_text_file(suffix), encoding="utf-8")
 
     def _as_text_file(self, suffix: str) -> str:
+        if suffix == ".html":
+            return to_page(self._in_full(), "shardbook")
         return self.svg() if suffix == ".svg" else self.text() + "\n"
 
     def __repr__(self) -> str:

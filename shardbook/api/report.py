@@ -5,17 +5,19 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from shardbook.analysis.findings import judged
+from shardbook.analysis.totals import KEYS, totals_by
 from shardbook.api.picture import Picture
 from shardbook.engine import pipeline
 from shardbook.engine.execute.options import Options
+from shardbook.engine.trace.sites import without_marks
 from shardbook.engine.trials import fixes
 from shardbook.engine.trials.subject import Subject
 from shardbook.model.chips import parse_target
-from shardbook.model.errors import ShardbookError
+from shardbook.model.errors import ShardbookError, did_you_mean
 from shardbook.model.observations import Observation
 from shardbook.model.omissions import attempting
 from shardbook.model.record import Record
@@ -23,7 +25,8 @@ from shardbook.model.serialize import record_to_dict
 from shardbook.views.pages import movement
 from shardbook.views.pages import report as pages
 from shardbook.views.pages.exchange import ExchangeView
-from shardbook.views.render.document import Document, to_text
+from shardbook.views.pages.totals import plain_row, totals_table
+from shardbook.views.render.document import Document, Paragraph, Table, to_text
 from shardbook.views.widgets import output
 
 
@@ -34,6 +37,14 @@ class Entry(dict[str, Any]):
         if key not in self:
             raise AttributeError(key)
         return self[key]
+
+
+class Totals(Picture):
+    """A table whose ``rows`` are plain dicts."""
+
+    def __init__(self, table: Table, rows: list[dict[str, Any]]) -> None:
+        super().__init__([table if rows else Paragraph("There is nothing to sum.")])
+        self.rows = rows
 
 
 class Report(Picture):
@@ -48,6 +59,9 @@ class Report(Picture):
 
     __module__ = "shardbook"
     _suffixes = (*Picture._suffixes, ".json")
+    _saved = ""
+    """The JSON that it was loaded from."""
+    _what_if: Callable[[Record], Any] | None = None
 
     def __init__(self, record: Record, readers: Any = None, subject: Subject | None = None) -> None:
         self._record, self._readers = record, readers or {}
@@ -56,19 +70,27 @@ class Report(Picture):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Previews read arrays of this process, so they stay behind.
-        return Report, (self._record,)
+        return Report, (self._record,), {"_saved": self._saved}
 
     @cached_property
-    def _document(self) -> Document:  # type: ignore[override]
+    def _answer(self) -> pages.Answer:
         return pages.answer(self._record)
+
+    @property
+    def _document(self) -> Document:  # type: ignore[override]
+        return self._answer.parts
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON. ``save("name.json")`` writes it."""
-        return record_to_dict(self._record)
+        return json.loads(self._saved) if self._saved else record_to_dict(self._record)
+
+    @cached_property
+    def _plain(self) -> dict[str, Any]:
+        return self.to_dict()
 
     def _entries(self, key: str) -> list[Entry]:
         if key not in self._lists:
-            self._lists[key] = list(map(Entry, self.to_dict()[key]))
+            self._lists[key] = list(map(Entry, self._plain[key]))
         return self._lists[key]
 
     @property
@@ -94,13 +116,47 @@ class Report(Picture):
     @property
     def memory(self) -> Entry | None:
         """Bytes per device, and the buffers at the peak. None if nothing was compiled."""
-        memory = self.to_dict()["memory"]
+        memory = self._plain["memory"]
         return memory and Entry(memory, peak=list(map(Entry, memory["peak"])))
 
     @property
     def code(self) -> str:
         """A cell as plain JAX, ready to paste. Empty for ``explain``."""
         return self._record.code
+
+    @property
+    def hlo(self) -> str:
+        """The compiled program's text. Empty if the compiler refused, or the report was loaded."""
+        return without_marks(self._record.hlo)
+
+    def by(self, key: str) -> Totals:
+        """Communication, its time, and the memory at the peak, summed.
+
+        >>> report.by("scope").rows[0]["bytes_sent"]
+
+        Args:
+            key: ``"scope"``, ``"line"``, ``"axes"`` or ``"kind"``.
+
+        Returns:
+            A ``Picture``, whose ``rows`` are plain dicts, the costliest first.
+        """
+        if not isinstance(key, str) or key not in KEYS:
+            raise ShardbookError(
+                f"Cannot sum by {key!r}.{did_you_mean(str(key), KEYS)}\n"
+                f"Use one of {', '.join(KEYS)}."
+            )
+        if not self._record.compiled:
+            raise ShardbookError(
+                "This program's collectives are unknown, so nothing can be summed."
+            )
+        totals = totals_by(self._record, key)
+        table = totals_table(key, totals, is_priced=self._record.estimate is not None)
+        return Totals(table, list(map(plain_row, totals)))
+
+    def _with(self, record: Record) -> Report:
+        report = Report(record, self._readers, self._subject)
+        report._what_if = self._what_if
+        return report
 
     def estimate(self, target: str) -> Report:
         """Price the same program on other hardware. Nothing is compiled again.
@@ -112,12 +168,16 @@ class Report(Picture):
             A new report, with the estimated times and whether it fits.
         """
         record = self._record
+        if self._saved:
+            raise ShardbookError(
+                "A loaded report lacks the program's operations, so it cannot be priced again.\n"
+                "Call estimate before saving it."
+            )
         if not record.compiled:
             raise ShardbookError(
                 "This program's collectives are unknown, so nothing can be estimated."
             )
-        priced = pipeline.on_other_hardware(record, parse_target(target))
-        return Report(priced, self._readers, self._subject)
+        return self._with(pipeline.on_other_hardware(record, parse_target(target)))
 
     def try_fixes(self) -> Report:
         """Compile the program with the changes that its findings suggest, up to four times.
@@ -129,7 +189,7 @@ class Report(Picture):
         """
         if not self._subject:
             return self
-        return Report(fixes.tried(self._record, self._subject), self._readers, self._subject)
+        return self._with(fixes.tried(self._record, self._subject))
 
     def draw_collective(self, number: int = 0) -> Picture:
         """The data-movement diagram of ``collectives[number]``."""
@@ -152,9 +212,16 @@ class Report(Picture):
 
         return Picture(ExchangeView(exchange).document(), live)
 
-    def text(self) -> str:
-        """The report as plain text."""
-        return to_text(pages.in_full(self._record))
+    def _in_full(self) -> Document:
+        return [*self._document, *pages.folds(self._record)]
+
+    def text(self, full: bool = False) -> str:
+        """The report as plain text. With ``full``, it has every array, collective and buffer."""
+        return (
+            super().text(full=True)
+            if full
+            else to_text([*self._document, *pages.summaries(self._record)])
+        )
 
     def _as_text_file(self, suffix: str) -> str:
         if suffix == ".json":
@@ -165,14 +232,22 @@ class Report(Picture):
         def try_fixes(record: Record) -> Record:
             return Report(record, subject=self._subject).try_fixes()._record
 
+        if self._what_if:
+            what_if = partial(self._what_if, self._record)
+
         def live() -> Any:
             from shardbook.views.widgets.panels import report_widget
 
             return report_widget(
-                self._record, self._readers, what_if, try_fixes if self._subject else None
+                self._record,
+                self._answer,
+                self._readers,
+                what_if,
+                try_fixes if self._subject else None,
             )
 
-        output.publish(self._document, self.text(), live)
+        with pipeline.collecting_rarely():
+            output.publish(self._document, self.text(), live)
 
 
 def with_fixes(

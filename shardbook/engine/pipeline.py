@@ -27,8 +27,8 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 @contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """Tracing and parsing make many small objects, and each full collection walks the heap."""
+def collecting_rarely() -> Iterator[None]:
+    """Our work makes many small objects, and each full collection walks the heap."""
     young, *older = gc.get_threshold()
     gc.set_threshold(young and max(young, _OBJECTS_BETWEEN_COLLECTIONS), *older)
     try:
@@ -47,7 +47,7 @@ def engaged() -> Iterator[None]:
     two programs that run at once can each hold devices that the other's collectives wait for.
     """
     # With jit disabled there would be no compiled program to tell of.
-    with _lock, jax.disable_jit(False), _collecting_rarely():
+    with _lock, jax.disable_jit(False), collecting_rarely():
         yield
 
 

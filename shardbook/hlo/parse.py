@@ -19,6 +19,7 @@ _CALLEES = re.compile(
     r"|\b(?:branch|called)_computations=\{([^{}]*)\}"
 )
 _OP_NAME = re.compile(r'op_name="([^"]*)"')
+_TABLES = re.compile(r"(?m)^(FileNames|FunctionNames|FileLocations|StackFrames)\n((?:\d+ .*\n)*)")
 _BRACES = re.compile(r"[{}]")
 _KINDS = {"s": "int", "u": "uint", "f": "float", "bf": "bfloat", "c": "complex"}
 
@@ -131,6 +132,8 @@ class Instruction:
 class Computation:
     name: str
     instructions: dict[str, Instruction] = field(default_factory=dict, repr=False)
+    tables: dict[str, list[str]] = field(default_factory=dict, repr=False)
+    """Its module's files, functions and stack frames, by the table's heading."""
 
     @property
     def root(self) -> Instruction | None:
@@ -159,11 +162,13 @@ class Module:
 
 def parse_module(text: str) -> Module:
     module, current = Module(), None
+    found = _TABLES.findall(text, 0, text.find(" {\n"))
+    tables = {name: re.findall(r"(?m)^\d+ (.*)", rows) for name, rows in found}
     for line in text.split("\n"):
         if line.startswith("}"):
             current = None
         elif line.endswith("{") and (header := _HEADER.match(line)):
-            current = module.computations[header[2]] = Computation(header[2])
+            current = module.computations[header[2]] = Computation(header[2], tables=tables)
             if header[1]:
                 module.entry = current
         elif current is not None and line.strip():

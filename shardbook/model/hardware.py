@@ -159,3 +159,12 @@ class Estimate:
             bound = "memory" if memory > compute else "compute"
         in_doubt = self.may_grow - {bound} or (self.compute is None and not self.at_peak)
         return None if in_doubt else bound
+
+
+@dataclass(frozen=True)
+class SavedEstimate(Estimate):
+    """A loaded report has the conclusions, and not all that they were drawn from."""
+
+    step: float = 0.0
+    expected_seconds: float | None = None
+    bound: str | None = None

@@ -49,6 +49,11 @@ def axes_in(spec: Spec | None) -> list[str]:
     return [axis for axes in spec or () for axis in axes]
 
 
+def trimmed(spec: Spec) -> Spec:
+    """Without its last dimensions that are whole, it suits any larger rank."""
+    return trimmed(spec[:-1]) if spec and not spec[-1] else spec
+
+
 def with_axes(spec: Spec, dim: int | None, axes: Sequence[str]) -> Spec:
     """``axes`` taken from wherever they are, and added to dimension ``dim`` if there is one."""
     kept = [tuple(axis for axis in entry if axis not in axes) for entry in spec]
@@ -110,7 +115,7 @@ class Layout:
             return tiling_of(self.spec, self.mesh)
         return self.unnamed or Tiling((1,) * len(self.shape), ())
 
-    @property
+    @cached_property
     def counts(self) -> tuple[int, ...]:
         if self.mesh and self.spec is not None:
             return tuple(map(self.mesh.size, self.spec))
@@ -128,7 +133,7 @@ class Layout:
     def nbytes(self) -> int:
         return math.ceil(self.size * self.itemsize)
 
-    @property
+    @cached_property
     def bytes_per_device(self) -> int:
         return math.ceil(math.prod(self.shard_shape) * self.itemsize)
 

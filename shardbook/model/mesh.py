@@ -27,6 +27,8 @@ class MeshInfo:
     """Each device's process; empty when there is only one."""
     chips: tuple[tuple[int, ...], ...] = ()
     """Each TPU's coordinates in its torus."""
+    is_outline: bool = False
+    """Only its axes' sizes are known, so a device's number is its place in the mesh."""
 
     @property
     def shape(self) -> dict[str, int]:
@@ -87,9 +89,11 @@ class MeshInfo:
         simulated = self.platform == "cpu" and len(self.devices) > max(1, len(set(self.processes)))
         kind = "simulated CPU" if simulated else self.platform.upper()
         parts = [plural(len(self.devices), f"{kind} device" if self.platform else "device")]
+        parts[0] += ", numbered by their place" if self.is_outline else ""
         if self.processes:
             parts.append(plural(len(set(self.processes)), "process", "processes"))
         if self.axes:
             shape = " ".join(f"{axis}={size}" for axis, size in self.shape.items())
-            parts = [f"mesh {shape}", self.axis_types, *parts]
+            kinds = [] if self.is_outline else [self.axis_types]
+            parts = [f"mesh {shape}", *kinds, *parts]
         return " · ".join(parts)

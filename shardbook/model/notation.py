@@ -12,6 +12,7 @@ from shardbook.model.layout import Layout, Spec
 from shardbook.model.units import format_shape, plural
 
 _SHORT_DTYPES = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c"))
+_KEY = re.compile(r"""\['(.*?)'\]|\["(.*?)"\]|\[([^\]]*)\]|([^.\[]+)""")
 
 
 def short_dtype(dtype: str) -> str:
@@ -19,6 +20,14 @@ def short_dtype(dtype: str) -> str:
         if dtype.startswith(long):
             return short + dtype[len(long) :]
     return dtype
+
+
+def itemsize_of(dtype: str) -> float:
+    """By its name."""
+    if dtype.startswith("key"):
+        return 16 if "rbg" in dtype else 8
+    bits = re.match(r"[a-z]+(\d{1,3})", dtype)
+    return int(bits[1]) / 8 if bits else 1
 
 
 def array_type(dtype: str, shape: Sequence[int]) -> str:
@@ -129,7 +138,7 @@ def short_name(leaf_name: str, most: int) -> str:
     """A long path as ``params…attention.key.kernel``: its variable and the most of its end."""
     if len(leaf_name) <= most:
         return leaf_name
-    name = re.sub(r"\['(\w+)'\]", r".\1", leaf_name).removeprefix(".")
+    name = re.sub(r"\['([\w*]+)'\]", r".\1", leaf_name).removeprefix(".")
     if len(name) <= most:
         return name
     head = name.split(".")[0][: most // 2]
@@ -150,3 +159,10 @@ def axes_as_python(axes: Sequence[str]) -> str:
 def is_assignable(leaf_name: str) -> bool:
     """A variable, or a dict's item. A tuple's, or an attribute, may not be."""
     return leaf_name.isidentifier() or leaf_name.endswith("']")
+
+
+def path_of(leaf_name: str) -> list[str]:
+    """``params``, ``up`` and ``0`` for ``params['up'][0]``."""
+    keys = ["".join(key) for key in _KEY.findall(leaf_name)]
+    # A variable of flax nnx is a box around its value.
+    return keys[:-1] if leaf_name.endswith(".value") and keys[2:] else keys

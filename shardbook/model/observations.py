@@ -114,7 +114,7 @@ class ForcedMove(Observation):
     """Why the compiler added the collective with this number."""
 
     number: int
-    cause: Literal["batch", "matmul", "opaque", "loop", "lockstep", "operation"]
+    cause: Literal["batch", "matmul", "opaque", "loop", "lockstep", "operation", "elementwise"]
     operation: str
     dim: int | None = None
     remedies: tuple[Remedy, ...] = ()

@@ -15,7 +15,7 @@ from shardbook.model.layout import Layout, Spec
 from shardbook.model.mesh import MeshInfo
 from shardbook.model.notation import variable_of
 from shardbook.model.observations import Observation, WholeConstant
-from shardbook.model.source import Source
+from shardbook.model.source import Source, Stack
 from shardbook.model.work import Work
 
 Seen = TypeVar("Seen", bound=Observation)
@@ -28,6 +28,8 @@ KINDS = (
     "collective-permute",
     "ragged-all-to-all",
 )
+VERDICTS = {True: "yes", False: "NO", None: "in doubt"}
+"""Whether it fits."""
 CODE_INDENT = "    "
 CATEGORIES = ("argument", "output", "saved", "gathered", "temporary", "overhead")
 
@@ -69,6 +71,21 @@ class Value:
 
 
 @dataclass(frozen=True)
+class Activation:
+    """What one of the user's expressions gives, in a function or in a cell's helper."""
+
+    value: Value
+    stack: Stack
+    scope: str
+    count: int | None
+    """How often it is computed, in loops and repeated layers."""
+    is_step: bool = True
+    """Whether a statement assigns or returns it."""
+    is_alias: bool = False
+    """Another expression gives the same array, and names it better."""
+
+
+@dataclass(frozen=True)
 class Collective:
     kind: str
     axes: tuple[str, ...]
@@ -97,6 +114,11 @@ class Collective:
     """Of an all-reduce's result, each device keeps one part in this many."""
     offered_bytes: int | None = None
     """The most that a ragged all-to-all's operand and output let a device hand out."""
+    scope: str = ""
+    stack: Stack = ()
+    recomputed: bool = False
+    saved_bytes: int | None = None
+    """What a loaded report says that it sends."""
 
     @property
     def group_size(self) -> int:
@@ -109,6 +131,8 @@ class Collective:
     @property
     def bytes_sent(self) -> int | None:
         """Per device for one execution, by the ring algorithm."""
+        if self.saved_bytes is not None:
+            return self.saved_bytes
         if self.kind == "ragged-all-to-all":
             return self.ragged_bytes
         n, size = self.group_size, self.result_bytes
@@ -122,6 +146,10 @@ class Collective:
     def total_bytes(self) -> int:
         """Over all executions; a lower bound where the count or the size is unknown."""
         return (self.bytes_sent or 0) * (1 if self.count is None else self.count)
+
+    @property
+    def stage(self) -> str:
+        return "recomputed" if self.recomputed else "backward" if self.backward else "forward"
 
     @property
     def is_exact(self) -> bool:
@@ -161,6 +189,8 @@ class Buffer:
     dtype: str = ""
     source: Source = Source()
     scope: str = ""
+    stack: Stack = ()
+    recomputed: bool = False
 
 
 @dataclass(frozen=True)
@@ -215,6 +245,13 @@ class Record:
     work: Work | None = None
     ignored: frozenset[str] = frozenset()
     """The codes of findings that are not looked for."""
+    activations: tuple[Activation, ...] = ()
+    """In the order in which they are computed."""
+    is_traced: bool = True
+    """False if only the compiler's text was there to read."""
+    has_scopes: bool = False
+    """Reports from earlier releases have none."""
+    hlo: str = field(default="", repr=False)
 
     def observed(self, kind: type[Seen]) -> list[Seen]:
         return [item for item in self.observations if isinstance(item, kind)]
@@ -227,9 +264,3 @@ class Record:
         baked = sum(c.layout.nbytes for c in self.observed(WholeConstant) if not c.is_counted)
         held = self.memory.total + baked if self.memory else None
         return Figures(sum(c.total_bytes for c in self.collectives), held, self.flops)
-
-    def bytes_by_axes(self) -> dict[tuple[str, ...], int]:
-        totals: dict[tuple[str, ...], int] = {}
-        for collective in self.collectives:
-            totals[collective.axes] = totals.get(collective.axes, 0) + collective.total_bytes
-        return totals

@@ -8,7 +8,7 @@ from shardbook.model import notation
 from shardbook.model.changes import Figures
 from shardbook.model.exchange import ARRAY_NAMES, Exchange
 from shardbook.model.hardware import Estimate
-from shardbook.model.record import Buffer, Collective, Finding, Memory, Record, Value
+from shardbook.model.record import Activation, Buffer, Collective, Finding, Memory, Record, Value
 
 FORMAT = 1
 Json = dict[str, Any]
@@ -33,7 +33,23 @@ def value_to_dict(value: Value) -> Json:
         "xla": notation.xla_annotation(layout) if layout and layout.mesh else None,
         "removed": value.removed,
         "tied": list(value.tied),
+        "state_of": value.state_of,
+        "placement": notation.placement(layout) if layout else None,
+        "remark": value.remark or None,
     }
+
+
+def whereabouts_to_dict(item: Collective | Buffer | Activation) -> Json:
+    frames = [
+        {"function": x.function or None, "file": x.file or None, "line": x.line, "code": x.text}
+        for x in item.stack
+    ]
+    return {"scope": item.scope or None, "stack": frames}
+
+
+def activation_to_dict(activation: Activation) -> Json:
+    where = whereabouts_to_dict(activation)
+    return {**value_to_dict(activation.value), **where, "count": activation.count}
 
 
 def collective_to_dict(collective: Collective, seconds: float | None) -> Json:
@@ -51,6 +67,10 @@ def collective_to_dict(collective: Collective, seconds: float | None) -> Json:
         "origin": "written" if collective.written else "compiler",
         "backward": collective.backward,
         "estimated_seconds": seconds,
+        **whereabouts_to_dict(collective),
+        "recomputed": collective.recomputed,
+        "by_jax": collective.inserted,
+        "remark": collective.remark or None,
     }
     if collective.kind == "collective-permute":
         entry["pairs"] = [list(pair) for pair in collective.pairs]
@@ -65,6 +85,10 @@ def exchange_to_dict(exchange: Exchange) -> Json:
         "backward": exchange.backward,
         "iteration": exchange.iteration,
         "devices": list(exchange.devices),
+        "name": exchange.name or None,
+        "file": exchange.source.file or None,
+        "axes": list(exchange.axes),
+        **{key: getattr(exchange, key) for key in ("operand_rows", "output_rows", "row_bytes")},
         **{name: exchange.arguments[:, i].tolist() for i, name in enumerate(ARRAY_NAMES)},
     }
 
@@ -78,7 +102,8 @@ def buffer_to_dict(buffer: Buffer) -> Json:
         "dtype": buffer.dtype or None,
         "line": buffer.source.line,
         "file": buffer.source.file or None,
-        "scope": buffer.scope or None,
+        **whereabouts_to_dict(buffer),
+        "recomputed": buffer.recomputed,
     }
 
 
@@ -108,7 +133,34 @@ def estimate_to_dict(estimate: Estimate) -> Json:
 def finding_to_dict(finding: Finding) -> Json:
     keys = ("code", "name", "line", "message", "fix", "cost_bytes", "severity", "fixed_cell")
     tried = finding.tried and dict(zip(Figures._fields, map(list, zip(*finding.tried))))
-    return {**{key: getattr(finding, key) for key in keys}, "tried": tried}
+    facts = {key: getattr(finding, key) for key in keys}
+    return {**facts, "tried": tried, "evidence": list(finding.evidence)}
+
+
+def drawing_to_dict(record: Record) -> Json:
+    """What only the pictures need."""
+    mesh, memory, estimate = record.mesh, record.memory, record.estimate
+    expected = estimate and estimate.expected
+    return {
+        "title": record.title,
+        "devices": list(mesh.devices),
+        "explicit": list(mesh.explicit),
+        "platform": mesh.platform,
+        "processes": list(mesh.processes),
+        "compiled": record.compiled,
+        "is_traced": record.is_traced,
+        "has_scopes": record.has_scopes,
+        "lines": list(record.lines),
+        "code": record.code,
+        "remarks": list(record.remarks),
+        "course": list(map(list, memory.course)) if memory else [],
+        "is_narrowed": bool(memory and memory.is_narrowed),
+        "largest_temporary": record.work.largest_temporary if record.work else 0,
+        "estimate_remarks": list(estimate.remarks) if estimate else [],
+        "may_grow": sorted(estimate.may_grow) if estimate else [],
+        "busy_seconds": [expected.compute, expected.memory] if expected else [],
+        "waits": [{"axes": list(a), "seconds": s} for a, s in expected.exposed] if expected else [],
+    }
 
 
 def record_to_dict(record: Record) -> Json:
@@ -125,4 +177,6 @@ def record_to_dict(record: Record) -> Json:
         "findings": list(map(finding_to_dict, record.findings)),
         "memory": memory and memory_to_dict(memory),
         "estimate": estimate and estimate_to_dict(estimate),
+        "activations": [activation_to_dict(a) for a in record.activations if not a.is_alias],
+        "drawing": drawing_to_dict(record),
     }

@@ -14,6 +14,8 @@ class Source:
     """Empty for the cell itself."""
     via: str = ""
     """The line of a helper function, when the cell's line only calls it."""
+    function: str = field(default="", compare=False)
+    """Empty at the top of a cell."""
 
     @property
     def where(self) -> str:
@@ -21,6 +23,13 @@ class Source:
             return "no line"
         return f"line {self.line}" + (f" of {self.file}" if self.file else "")
 
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}" if self.file else str(self.line or "?")
+
+
+Stack = tuple[Source, ...]
+"""The user's frames, outermost first."""
 
 Span = tuple[int, int, int, int]
 """The first line and its byte offset, then the last line and its byte offset."""

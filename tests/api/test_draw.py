@@ -19,7 +19,7 @@ import shardbook
             lambda m: {"w": put(arange(8, 4), m, "x"), "b": [np.ones(2)], "s": "text"},
             "2 arrays: 144 B in all",
         ),
-        (lambda m: [put(arange(8), m, "x")] * 100, "and 99 more"),
+        (lambda m: [put(arange(8), m, "x")] * 100, "× 100"),
         (lambda m: {}, "no arrays"),
     ],
 )

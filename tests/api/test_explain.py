@@ -257,4 +257,5 @@ def test_a_sum_that_jax_inserted_is_not_written(nb):
         total = lax.psum(a, 'x')
     """)
     assert {c.line: c.origin for c in report.collectives} == {2: "compiler", 3: "written"}
-    assert "by JAX" in report.text()
+    makers = [line.split("  ")[-1] for line in report.text().splitlines() if "all-reduce" in line]
+    assert makers == ["JAX, backward", "your code"]

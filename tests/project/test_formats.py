@@ -3,18 +3,7 @@
 import json
 import pickle
 
-import pytest
-from support import ROOT, cases, codes
-
-
-def contains(new, old):
-    if isinstance(old, dict):
-        return all(key in new and contains(new[key], old[key]) for key in old)
-    if isinstance(old, list):
-        return len(new) == len(old) and all(map(contains, new, old))
-    if isinstance(old, float):
-        return new == pytest.approx(old)
-    return old == "(varies)" or new == old
+from support import ROOT, cases, codes, contains
 
 
 def released_report():

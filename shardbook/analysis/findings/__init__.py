@@ -26,7 +26,6 @@ from shardbook.model.omissions import attempting
 from shardbook.model.record import Finding, Record
 
 _SEVERITIES = ("error", "warning", "note")
-_MOST_EVIDENCE = 40
 
 
 class Rule(NamedTuple):
@@ -90,9 +89,7 @@ def in_order(findings: Iterable[Finding]) -> tuple[Finding, ...]:
 
 def _finding(code: str, draft: Draft) -> Finding:
     severity = "note" if draft.deliberate else "warning" if draft.in_doubt else RULES[code].severity
-    evidence = list(dict.fromkeys(draft.evidence))
-    if (rest := len(evidence) - _MOST_EVIDENCE) > 1:
-        evidence[_MOST_EVIDENCE:] = [f"and {rest:,} more"]
+    evidence = dict.fromkeys(draft.evidence)
     facts = draft.name, draft.line, draft.message, draft.fix, draft.cost_bytes, severity
     return Finding(code, *facts, tuple(evidence), tuple(dict.fromkeys(draft.remedies)))
 

@@ -15,7 +15,7 @@ from shardbook.model.record import Collective, Record
 from shardbook.model.units import format_axes, format_bytes, plural, some_of
 
 _ASKS = ("sharding_constraint", "reshard", "device_put")
-_OFTEN_DELIBERATE = ("batch", "matmul", "asked", "returned")
+_OFTEN_DELIBERATE = ("batch", "matmul", "asked", "returned", "elementwise", "untraced")
 
 
 class _Added(NamedTuple):
@@ -35,6 +35,8 @@ def _unexplained(record: Record) -> list[_Added]:
     moves = {move.number: move for move in record.observed(ForcedMove)}
 
     def cause(c: Collective, move: ForcedMove | None) -> str:
+        if not record.is_traced:
+            return "untraced"
         if move:
             return "matmul" if move.cause == "batch" and repeats else move.cause
         if c.consumer == "output":
@@ -70,13 +72,16 @@ def _why_gathered(added: _Added) -> str:
         "loop": "A loop steps along the dimension that is split, and every device takes each step.",
         "asked": f"A spec asks for it without {along}.",
         "returned": "No spec asks for that. The compiler chose to return it whole.",
+        "elementwise": f"{operation} could work block by block, but its result is not to be split "
+        f"over {along} in that way.",
+        "untraced": "The compiler's text does not say why.",
         "unlisted": "It has no spec on the magic line, so the body sees all of it.",
     }.get(added.cause, f"The compiler has no way to do {operation or 'this line'} block by block.")
 
 
 def full_gathers(record: Record) -> Iterator[Draft]:
     def kind(added: _Added) -> object:
-        is_routine = added.cause in ("batch", "matmul")
+        is_routine = added.cause in ("batch", "matmul", "untraced")
         return added.cause, is_routine or variable_of(added.collective.name)
 
     whole = [added for added in _unexplained(record) if added.collective.whole]

@@ -24,6 +24,7 @@ from shardbook.engine.reflect import bytecode, contents, rollback
 from shardbook.engine.reflect.reachable import holds_tracer
 from shardbook.engine.trace import fingerprints, trace_cache
 from shardbook.engine.trace.dataflow import spec_axes
+from shardbook.engine.trace.module_scopes import naming_modules
 from shardbook.model.errors import ShardbookError
 
 
@@ -116,7 +117,11 @@ class CellFunction:
                 # Here, where the body's variables are still there to try a fix with.
                 setting = Setting(self._mesh.axis_names, self._cell.kind, body.filename)
                 try:
-                    with explained(setting), trace_cache.traced_under(fingerprint):
+                    with (
+                        explained(setting),
+                        trace_cache.traced_under(fingerprint),
+                        naming_modules(),
+                    ):
                         exec(body.code, scope)
                 finally:
                     scope.pop(HOOK)

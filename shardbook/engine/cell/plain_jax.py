@@ -11,20 +11,18 @@ from typing import Any
 
 from jax.sharding import PartitionSpec
 
+from shardbook.analysis.findings.draft import grouped
 from shardbook.engine.cell import snippets
 from shardbook.engine.cell.binding import BoundCell
 from shardbook.engine.cell.body import LAST
 from shardbook.engine.cell.outputs import Results
+from shardbook.engine.cell.spec_code import Code, SpecCode, is_plain
 from shardbook.engine.interop import layouts, specs
 from shardbook.engine.interop.trees import Leaf, Skeleton
 from shardbook.engine.reflect import bytecode
 from shardbook.engine.reflect.reachable import ATOMS, is_light
 from shardbook.engine.trace.program import Program
 from shardbook.model.notation import spec_as_python
-
-
-class _Code(str):
-    __repr__ = str.__str__
 
 
 def _spec(spec: PartitionSpec) -> str:
@@ -54,19 +52,6 @@ def _is_literal(value: Any) -> bool:
         return len(repr(value)) < 200 and bool(ast.literal_eval(repr(value)) == value)
     except (ValueError, SyntaxError, TypeError):
         return False
-
-
-def _tree_code(name: str, skeleton: Skeleton, items: list[str]) -> str:
-    """One item if all leaves agree, else a pytree of them."""
-    if len(set(items)) == 1:
-        return items[0]
-    if _is_plain(skeleton, name):
-        return repr(skeleton.only([name]).fill(map(_Code, items))[name])
-    return f"jax.tree.unflatten(jax.tree.structure({name}), [{', '.join(items)}])"
-
-
-def _is_plain(skeleton: Skeleton, name: str) -> bool:
-    return all(x.kind in (dict, list, tuple) for x in skeleton.nodes if x.variable == name)
 
 
 def _passes_through_jit(skeleton: Skeleton) -> bool:
@@ -101,6 +86,7 @@ class _Writer:
             results.skeleton,
         )
         self._outputs = list(zip(results.leaves, results.specs))
+        self._code = SpecCode(self._given, self._arguments, self._unique)
         self._python = [name for name in results.python if name != LAST]
         self._unsorted = [x for x in self._given.nodes if x.order and x.variable in self._arguments]
         self._changed = {x.variable for x in self._returned.nodes if x.identity in results.homes}
@@ -151,7 +137,8 @@ class _Writer:
     def _is_spelled_out(self, output: str) -> bool:
         """Its specs must be written before it exists."""
         found = {spec for leaf, spec in self._outputs if leaf.variable == output}
-        return len(found) == 1 or (bool(found) and _is_plain(self._returned, output))
+        has_form = is_plain(self._returned, output) or self._code.template(self._returned, output)
+        return len(found) == 1 or bool(found and has_form)
 
     def _sharding(self, spec: PartitionSpec | None) -> str:
         return "None" if spec is None else f"jax.NamedSharding({self._mesh}, {_spec(spec)})"
@@ -163,12 +150,10 @@ class _Writer:
         self, pairs: Sequence[tuple[Leaf, Any]], skeleton: Skeleton, spell: Spell
     ) -> list[str]:
         if self._by_name:
-            return ["{" + ", ".join(f"{leaf.name!r}: {spell(spec)}" for leaf, spec in pairs) + "}"]
+            return [self._code.literal("specs", {x.name: Code(spell(spec)) for x, spec in pairs})]
         return [
-            _tree_code(
-                name, skeleton, [spell(spec) for leaf, spec in pairs if leaf.variable == name]
-            )
-            for name in dict.fromkeys(leaf.variable for leaf, _ in pairs)
+            self._code.tree(skeleton, [leaf for leaf, _ in own], [spell(spec) for _, spec in own])
+            for own in grouped(pairs, lambda pair: pair[0].variable)
         ]
 
     def _for_outputs(self, spell: Spell) -> str:
@@ -241,7 +226,10 @@ class _Writer:
         names = defaultdict(list)
         for leaf, _ in pairs:
             names[leaf.variable].append(leaf.name)
-        calls = (f"arrays_of({self._variable(v)}, {v!r}, {own!r})" for v, own in names.items())
+        listed = {
+            v: self._code.literal(f"{self._variable(v)}_arrays", own) for v, own in names.items()
+        }
+        calls = (f"arrays_of({self._variable(v)}, {v!r}, {own})" for v, own in listed.items())
         return " | ".join(calls) or "{}"
 
     def _shard_map(self) -> list[str]:
@@ -307,6 +295,7 @@ class _Writer:
         lines = [*futures, *imports, *snippets.mesh_code(self._bound.mesh, self._mesh)]
         if self._by_name:
             lines += [f"{self._left} = {{}}", "", "", snippets.ARRAYS_BY_NAME.rstrip()]
+        start = len(lines)
         lines += ["", "", *self._definition(statements), "", ""]
         lines += self._shard_map() if self._manual else []
         roots, gone = self._bound.variables.skeleton.roots, self._results.deleted
@@ -318,6 +307,7 @@ class _Writer:
         lines += [f"{lent} = {own}"] if lent else []
         lines += self._assignments()
         lines += [f"del {name}" for name in gone if name in roots and name not in self._globals]
+        lines[start:start] = self._code.definitions()
         return "\n".join(lines) + "\n"
 
 

@@ -39,6 +39,15 @@ def with_arrays(tree, path, arrays, made, in_place=False):
     made[id(tree)] = tree, new if is_plain else built
     return made[id(tree)][1]
 """
+BY_PATH = """\
+def by_path(tree, name, rules):
+    # Each leaf takes the first rule with which its path ends.
+    def rule(path, _):
+        dotted = name + "." + jax.tree_util.keystr(path, simple=True, separator=".")
+        return next(choice for end, choice in rules.items() if dotted.endswith(end))
+
+    return jax.tree.map_with_path(rule, tree)
+"""
 
 
 def mesh_code(mesh: Mesh, name: str = "mesh") -> list[str]:

@@ -190,12 +190,7 @@ class Variant:
         may_crash = versions.CPU_CRASHES_ON_ENORMOUS_BLOCKS and platform == "cpu"
         if may_crash and self._has_enormous_array() and (remains := self._after_a_crash(lowered)):
             return remains
-        binary = _compile(lowered, options, self.switchboard, dumps=dumps)
-        if dumps and not binary.partitioned and jax.config.values["jax_compilation_cache_dir"]:
-            # JAX's disk cache answered, so no pass ran. A made-up pass name makes it miss.
-            passes = [options.get("xla_disable_hlo_passes"), uuid.uuid4().hex]
-            miss = {"xla_disable_hlo_passes": ",".join(filter(None, passes))}
-            binary = _compile(lowered, options | miss, self.switchboard, dumps=True)
+        binary = _past_the_disk_cache(lowered, options, self.switchboard, dumps=dumps)
         if dumps and "xla_dump_to" in " ".join([*options, os.environ.get("XLA_FLAGS", "")]):
             # Our dump took the place of the user's own.
             _compile(lowered, options, self.switchboard, dumps=False)
@@ -235,6 +230,25 @@ def _compile(
         with native_log.captured("(?i)involuntary full remat") as said:
             executable = lowered.compile(compiler_options=options or None)
         return _with_dumps(Binary(executable, switchboard, warnings=tuple(said)), Path(folder))
+
+
+def _past_the_disk_cache(
+    lowered: Lowered, options: dict[str, Any], switchboard: _Switchboard, *, dumps: bool
+) -> Binary:
+    binary = _compile(lowered, options, switchboard, dumps=dumps)
+    if not dumps or binary.partitioned or not jax.config.values["jax_compilation_cache_dir"]:
+        return binary
+    # JAX's disk cache answered, so no pass ran. A made-up pass name makes it miss.
+    passes = [options.get("xla_disable_hlo_passes"), uuid.uuid4().hex]
+    miss = {"xla_disable_hlo_passes": ",".join(filter(None, passes))}
+    return _compile(lowered, options | miss, switchboard, dumps=True)
+
+
+def binary_of(staged: Lowered | Executable, options: dict[str, Any]) -> Binary:
+    """Of what the user has lowered or compiled."""
+    if isinstance(staged, jax.stages.Compiled):
+        return Binary(staged, _Switchboard())
+    return _past_the_disk_cache(staged, options, _Switchboard(), dumps=True)
 
 
 def _with_dumps(binary: Binary, folder: Path) -> Binary:

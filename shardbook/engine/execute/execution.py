@@ -10,7 +10,7 @@ from shardbook.analysis import ragged
 from shardbook.engine.execute import refusals, rewrites, targets
 from shardbook.engine.execute.absent import Absent
 from shardbook.engine.execute.backend import Backend, Local
-from shardbook.engine.execute.compiler import Compiled, Variant
+from shardbook.engine.execute.compiler import Binary, Compiled, Variant
 from shardbook.engine.execute.options import Options
 from shardbook.engine.execute.probes import Probe
 from shardbook.engine.interop import devices, kernels, layouts, versions
@@ -33,7 +33,7 @@ class Execution:
     hazards: Hazards
     remarks: list[str] = field(default_factory=list)
     observations: list[Observation] = field(default_factory=list)
-    compiled: Compiled | None = None
+    binary: Binary | None = None
     """None if the compiler refused."""
     memory: Memory | None = None
     probe: Probe | None = None
@@ -105,9 +105,9 @@ def execute(program: Program, options: Options) -> Execution:
         refusals.require_data(program)
         refusals.require_agreement(hazards, options)
     jaxpr = rewrites.without_taps(program.jaxpr)
-    execution.compiled = compiled = _compile(execution, jaxpr)
-    if not compiled:
+    if not (compiled := _compile(execution, jaxpr)):
         return execution
+    execution.binary = compiled.binary
     with attempting("the memory", execution.observations):
         execution.memory = memory_of(compiled.binary.executable, execution.backend.chip)
     if options.runs:

@@ -15,6 +15,7 @@ class Options:
     plan: bool = False
     target: Target | None = None
     previews: bool = True
+    activations: bool = True
     allow_divergent: bool = False
     ignore: frozenset[str] = frozenset()
     trials: bool = True

@@ -224,10 +224,6 @@ def frames_outside_vmap(equation: Equation) -> list[tuple[CodeType, int]]:
     return list(itertools.takewhile(lambda x: x[0].co_name != "vmap_f", outermost_first))[::-1]
 
 
-def line_at(equation: Equation, code: CodeType, offset: int) -> int:
-    return equation.source_info.traceback.code_addr2line(code, offset)
-
-
 def seeds_grad(equation: Equation) -> bool:
     """Whether ``jax.grad`` itself made this value, which is then its initial cotangent."""
     for code, _ in frames(equation):

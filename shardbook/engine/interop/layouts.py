@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -97,7 +98,7 @@ def layout_under(typed: Aval, sharding: Sharding | None, mesh: MeshInfo | None =
         return layout
     tiling = _tiling(sharding, layout.shape)
     if mesh is None or set(mesh.devices) != set(tiling.devices):
-        mesh = devices_info(sorted(sharding.device_set, key=lambda device: device.id))
+        mesh = devices_info(sorted(sharding.device_set, key=attrgetter("id")))
     return layout.with_tiling(tiling, mesh)
 
 
@@ -183,3 +184,15 @@ def abstract(value: Array, sharding: Sharding | None = None) -> jax.ShapeDtypeSt
     return jax.ShapeDtypeStruct(
         aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type, is_ref=is_ref(value)
     )
+
+
+def mesh_behind(shardings: Iterable[Sharding | None]) -> Mesh | None:
+    """The first that has devices. Shardings without names get a mesh of one axis."""
+    unnamed = None
+    for sharding in filter(None, shardings):
+        if not isinstance(sharding, NamedSharding):
+            unnamed = unnamed or (sharding if sharding.num_devices > 1 else None)
+        elif isinstance(sharding.mesh, Mesh) and not sharding.mesh.empty:
+            return sharding.mesh
+    devices = sorted(unnamed.device_set, key=attrgetter("id")) if unnamed else []
+    return Mesh(np.array(devices), ("devices",)) if devices else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -55,6 +56,34 @@ def plain_path(path: Path) -> tuple[str, ...]:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
+def dotted(leaf: Leaf) -> str:
+    return ".".join([leaf.variable, *plain_path(leaf.path)])
+
+
+def _are_rules(written: PyTree, leaves: Sequence[Leaf]) -> bool:
+    starred = [key for key in written if "*" in str(key)] if type(written) is dict else []
+    return bool(starred) and {*starred}.isdisjoint(
+        plain_path(x.path[:1])[0] for x in leaves if x.path
+    )
+
+
+def _by_rules(name: str, leaves: Sequence[Leaf], rules: dict[Any, Any]) -> list[PartitionSpec]:
+    """Each leaf takes the first rule that matches its dotted path, with or without the variable."""
+    start = rf"(?:{re.escape(name)}\.)?"
+    patterns = {key: re.compile(start + re.escape(str(key)).replace(r"\*", ".*")) for key in rules}
+    paths = list(map(dotted, leaves))
+    keys = [next((key for key in rules if patterns[key].fullmatch(path)), None) for path in paths]
+    if None in keys:
+        missing = some_of(path for path, key in zip(paths, keys) if key is None)
+        raise ShardbookError(f"No rule for {name} matches {missing}.\nEnd the rules with '*': P().")
+    for key, pattern in patterns.items():
+        if key not in keys and not any(map(pattern.fullmatch, paths)):
+            raise ShardbookError(
+                f"The rule {key!r} matches no array of {name}.\nIts paths are {some_of(paths)}."
+            )
+    return [_as_spec(leaf.name, rules[key]) for leaf, key in zip(leaves, keys)]
+
+
 def spec_nodes(written: PyTree) -> list[Any]:
     return jax.tree.leaves(written, _is_spec)
 
@@ -70,10 +99,12 @@ def every_spec(name: str, written: PyTree) -> list[PartitionSpec]:
 def specs_for(
     name: str, leaves: Sequence[Leaf], written: PyTree, untraced: Iterable[Leaf] = ()
 ) -> list[PartitionSpec]:
-    """Spreads a spec, or a pytree prefix of specs, over the leaves of one variable.
+    """Spreads a spec, a pytree prefix of specs, or rules, over the leaves of one variable.
 
     A scalar among its ``untraced`` leaves needs no spec, but may have one.
     """
+    if _are_rules(written, leaves):
+        return _by_rules(name, leaves, written)
     scalars = [leaf for leaf in untraced if leaf.variable == name and is_scalar(leaf.value)]
     positions = {
         getattr(leaf.path[0], "idx", None) if leaf.path else None for leaf in (*leaves, *scalars)

@@ -12,7 +12,7 @@ from shardbook.engine.interop import internals, jaxprs, kernels, layouts
 from shardbook.engine.interop.aliases import Var
 from shardbook.engine.read.stage import MOST_STEPS, Stage
 from shardbook.engine.trace.program import Program
-from shardbook.engine.trace.sites import Site
+from shardbook.engine.trace.sites import Site, whereabouts
 from shardbook.hlo import collectives as hlo
 from shardbook.hlo.parse import Instruction, Shape
 from shardbook.model.mesh import MeshInfo
@@ -146,6 +146,7 @@ class Communication:
             backward=site.backward,
             in_loop=site.in_loop,
             site=site.number,
+            **whereabouts(site),
             offered_bytes=math.ceil(
                 min(aval.size, equation.invars[0].aval.size) * layouts.itemsize(aval.dtype)
             ),
@@ -168,7 +169,10 @@ class Communication:
             shape = Shape(shape.element, found.shape.dims)
         kept_share = hlo.kept_share(early) if found.kind == "all-reduce" and not traced else 1
         if traced or found.kind not in _MOVES:
-            cause, consumer = own or self._producer(early, stage), ""
+            # Of those that the compiler has merged, only one keeps its mark.
+            is_merged = stage is self._final and len(early.instruction.operands) > 1 and not traced
+            producer = self._producer(early, stage) if is_merged or not own else None
+            cause, consumer = producer or own, ""
             equation = cause and cause.equation
             arrays = [*(equation.invars if traced else ()), *equation.outvars] if equation else []
             if traced and equation and cause and cause.primitive == primitive:
@@ -200,6 +204,7 @@ class Communication:
             consumer=consumer,
             remark=_remark(found, own, kept_share),
             kept_share=kept_share,
+            **whereabouts(cause),
         )
         return collective, Cause(cause, moved)
 

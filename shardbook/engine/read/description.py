@@ -14,6 +14,7 @@ from shardbook.engine.interop import layouts, previews
 from shardbook.engine.interop.accelerators import torus
 from shardbook.engine.interop.aliases import Var
 from shardbook.engine.read import differences, memory
+from shardbook.engine.read.activations import read_activations
 from shardbook.engine.read.causes import arguments
 from shardbook.engine.read.causes.reading import causes
 from shardbook.engine.read.communication import Communication, Traffic
@@ -40,7 +41,7 @@ class Reading:
 
     def __init__(self, execution: Execution) -> None:
         self.execution, self.program = execution, execution.program
-        self.binary = execution.compiled.binary if execution.compiled else None
+        self.binary = execution.binary
         self._mesh = execution.backend.info
 
     @cached_property
@@ -59,6 +60,13 @@ class Reading:
     @cached_property
     def propagation(self) -> Propagation:
         return Propagation(self.program, self._mesh, self.binary.propagated if self.binary else "")
+
+    @cached_property
+    def values(self) -> Values:
+        execution = self.execution
+        return Values(
+            self.program, self._mesh, self.propagation, execution.hazards, execution.probe
+        )
 
     @cached_property
     def traffic(self) -> Traffic:
@@ -82,8 +90,13 @@ def _values(record: Record, reading: Reading) -> Record:
         asked = [item.sharding for item in program.outputs]
         chosen_out = binary.executable.output_shardings if binary else asked
     outputs = [layout(v, s) if s else None for v, s in zip(program.jaxpr.outvars, chosen_out)]
-    values = Values(program, backend.info, reading.propagation, execution.hazards, execution.probe)
-    return replace(record, values=tuple(values.describe(inputs, outputs)))
+    return replace(record, values=tuple(reading.values.describe(inputs, outputs)))
+
+
+def _activations(record: Record, reading: Reading) -> Record:
+    if not (record.values and reading.execution.options.activations):
+        return record
+    return replace(record, activations=read_activations(reading.program, reading.values))
 
 
 def _exchanges(record: Record, reading: Reading) -> Record:
@@ -94,13 +107,14 @@ def _exchanges(record: Record, reading: Reading) -> Record:
 def _communication(record: Record, reading: Reading) -> Record:
     if not reading.binary:
         return record
+    record = replace(record, hlo=reading.text)
     try:
         if not reading.final.module.entry:
             return _observing(record, UnreadableText(problem="it has no entry computation"))
         collectives = reading.traffic.collectives
     except Exception as error:  # XLA's spelling changes between versions.
         return _observing(record, UnreadableText(problem=problem_of(error)))
-    if collectives and not reading.binary.partitioned:
+    if collectives and record.is_traced and not reading.binary.partitioned:
         part = "the true dtypes and lines of its collectives"
         record = _observing(record, Omission(part=part, problem="XLA writing no dump."))
     sized = tuple(ragged.with_run_time_bytes(collectives, record.exchanges))
@@ -124,6 +138,8 @@ def _buffers(record: Record, reading: Reading) -> Record:
     fixed = memory.with_arguments_and_outputs(
         record.memory, program, binary.executable, reading.final, aliased_outputs(reading.text)
     )
+    if not (record.is_traced or binary.buffers):
+        return replace(record, memory=memory.with_unknown_temporaries(fixed))
     assignment = read_assignment(binary.buffers, platform)
     inside = Temporaries(program, reading.final, reading.early, assignment, reading.traffic.results)
     return replace(record, memory=memory.with_temporaries(fixed, inside, widens=platform == "cpu"))
@@ -180,6 +196,7 @@ def _estimate(record: Record, reading: Reading) -> Record:
 
 READERS = {
     "the arrays": _values,
+    "the activations": _activations,
     "the ragged exchanges": _exchanges,
     "the communication": _communication,
     "the work": _work,
@@ -190,9 +207,10 @@ READERS = {
     "the estimate": _estimate,
 }
 """Each adds one part to the record, in this order."""
+_READERS_OF_TEXT = (_values, _communication, _work, _buffers, _estimate)
 
 
-def describe(execution: Execution) -> Record:
+def describe(execution: Execution, *, is_traced: bool = True) -> Record:
     backend, failures = execution.backend, list[Observation]()
     record = Record(
         execution.program.title,
@@ -203,12 +221,14 @@ def describe(execution: Execution) -> Record:
         memory=execution.memory,
         remarks=tuple(execution.remarks),
         compiled=False,
+        has_scopes=True,
+        is_traced=is_traced,
         observations=tuple(execution.observations),
     )
     reading = Reading(execution)
     for part, read in READERS.items():
         with attempting(part, failures):
-            record = read(record, reading)
+            record = read(record, reading) if is_traced or read in _READERS_OF_TEXT else record
     return _observing(record, *failures)
 
 

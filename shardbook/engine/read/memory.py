@@ -13,6 +13,7 @@ from shardbook.engine.read.stage import Stage
 from shardbook.engine.read.temporaries import Stay, Temporaries
 from shardbook.engine.trace.program import Program
 from shardbook.hlo.parse import Shape
+from shardbook.model.notation import path_of
 from shardbook.model.record import CATEGORIES, Buffer, Memory
 
 _MOST_TIMES = 120
@@ -20,9 +21,8 @@ _COLUMNS = {category: number for number, category in enumerate(CATEGORIES[:-1])}
 
 
 def _buffer(category: str, name: str, shape: Shape) -> Buffer:
-    return Buffer(
-        category, int(np.ceil(shape.size * shape.itemsize)), name, shape.dims, shape.dtype
-    )
+    nbytes, scope = int(np.ceil(shape.size * shape.itemsize)), "/".join(path_of(name)[:-1])
+    return Buffer(category, nbytes, name, shape.dims, shape.dtype, scope=scope)
 
 
 def with_arguments_and_outputs(
@@ -91,6 +91,11 @@ def _filled(memory: Memory, stays: Sequence[Stay]) -> Memory:
         buffers.append(Buffer("overhead", overhead))
     largest_first = sorted(buffers, key=lambda buffer: -buffer.nbytes)
     return replace(memory, peak=tuple(b for b in largest_first if b.nbytes), course=course)
+
+
+def with_unknown_temporaries(memory: Memory) -> Memory:
+    unknown = Buffer("temporary", memory.temporaries, "(all temporaries)")
+    return replace(_filled(memory, [Stay(unknown, 0, 0)]), course=())
 
 
 def with_temporaries(memory: Memory, temporaries: Temporaries, *, widens: bool) -> Memory:

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
+from dataclasses import replace
+from functools import cache, cached_property, partial
 
 from shardbook.engine.interop import internals, jaxprs, layouts
 from shardbook.engine.interop.aliases import Aval, Var
@@ -26,6 +27,9 @@ _CONTROL = frozenset({"scan", "while", "cond", "shard_map"})
 class Propagation:
     def __init__(self, program: Program, mesh: MeshInfo, text: str) -> None:
         self._program, self._mesh, self.text = program, mesh, text
+        # Both go through every device, and a model has few shardings.
+        self._spec = cache(partial(match_spec, mesh=mesh))
+        self._on_devices = cache(partial(_on_devices, mesh.devices))
 
     @cached_property
     def _made_by(self) -> dict[Site, list[Instruction]]:
@@ -35,9 +39,13 @@ class Propagation:
                 found[site].append(instruction)
         return found
 
-    def origin(self, variable: Var) -> tuple[Var, Site | None]:
-        """The variable behind calls and identities, and the site that computes it."""
-        site = self._program.sites.producer.get(variable) if jaxprs.is_variable(variable) else None
+    def origin(self, variable: Var, site: Site | None = None) -> tuple[Var, Site | None]:
+        """The variable behind calls and identities, and the site that computes it.
+
+        The calls of one jitted helper share its variables, and ``site`` tells them apart.
+        """
+        if not site and jaxprs.is_variable(variable):
+            site = self._program.sites.producer.get(variable)
         while site:
             equation = site.equation
             number = equation.outvars.index(variable)
@@ -67,14 +75,16 @@ class Propagation:
         base = layouts.unplaced(variable.aval)
         distinct: list[Layout] = []
         for tiling in dict.fromkeys(tilings):
-            layout = base.with_tiling(tiling, self._mesh)
+            spec = self._spec(tiling)
+            unnamed = tiling if spec is None else None
+            layout = replace(base, mesh=self._mesh, spec=spec, unnamed=unnamed)
             if not any(map(layout.same_placement, distinct)):
                 distinct.append(layout)
         return distinct
 
     def spec_of(self, variable: Var, site: Site) -> Spec | None:
         """Of one of the site's own results. None unless a single spec describes it."""
-        specs = {match_spec(tiling, self._mesh) for _, tiling in self._results(variable, site)}
+        specs = {self._spec(tiling) for _, tiling in self._results(variable, site)}
         return specs.pop() if len(specs) == 1 else None
 
     def _results(self, variable: Var, site: Site) -> Iterator[tuple[int | None, Tiling]]:
@@ -108,9 +118,12 @@ class Propagation:
         if number >= len(instruction.shapes) or not _holds(instruction.shapes[number], aval):
             return None
         texts = split_tuple_sharding(instruction.braced("sharding") or "{replicated}")
-        ids = self._mesh.devices
-        tiling = parse_sharding(texts[min(number, len(texts) - 1)], len(aval.shape), len(ids))
-        return tiling and Tiling(tiling.counts, tuple(ids[n] for n in tiling.devices))
+        return self._on_devices(texts[min(number, len(texts) - 1)], len(aval.shape))
+
+
+def _on_devices(ids: tuple[int, ...], sharding: str, rank: int) -> Tiling | None:
+    tiling = parse_sharding(sharding, rank, len(ids))
+    return tiling and Tiling(tiling.counts, tuple(ids[n] for n in tiling.devices))
 
 
 def _is_loop_result(instruction: Instruction) -> bool:

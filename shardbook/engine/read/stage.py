@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 from shardbook.engine.interop import kernels
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trace.sites import Site
@@ -34,7 +32,7 @@ class Stage:
         return hlo.trip_count(loop, self.module, self._scan_trips)
 
     def own_site(self, instruction: Instruction) -> Site | None:
-        return self._sites.named_in(instruction.op_name)
+        return self._sites.behind(instruction)
 
     def site(self, instruction: Instruction | None) -> Site | None:
         """Its own, or else its caller's."""
@@ -55,8 +53,6 @@ class Stage:
             level = list({id(x): x for above in level for x in above.operands}.values())
         return None
 
-    @staticmethod
-    def argument(instruction: Instruction) -> int | None:
+    def argument(self, instruction: Instruction) -> int | None:
         """Which of the program's inputs it is, or is a copy of."""
-        found = re.fullmatch(r"shardbook_inputs\[(\d+)\]", instruction.op_name)
-        return int(found[1]) if found else None
+        return self._sites.argument_named(instruction.op_name)

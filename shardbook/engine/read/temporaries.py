@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from shardbook.engine.read.stage import MOST_STEPS, Stage
 from shardbook.engine.trace.program import Program
-from shardbook.engine.trace.sites import Site
+from shardbook.engine.trace.sites import Site, whereabouts
 from shardbook.hlo.buffers import Assignment, Made, Span
 from shardbook.hlo.collectives import part_of
 from shardbook.hlo.parse import Instruction, Shape
@@ -143,12 +143,14 @@ class Temporaries:
         is_activation = category == "temporary" and name not in self._arguments
         if is_activation and site and not site.backward and self._lasts_into_backward(span):
             category = "saved"
-        shape, scope = span.shape, site.scope if site else ""
+        shape, where = span.shape, whereabouts(site)
+        if collective:
+            where = {key: getattr(collective, key) for key in where}
         if not name and source.line is None:
             if not site:
                 return Buffer("overhead", span.nbytes)
             name = f"({site.equation.params.get('name') or site.primitive})"
-        return Buffer(category, span.nbytes, name, shape.dims, shape.dtype, source, scope)
+        return Buffer(category, span.nbytes, name, shape.dims, shape.dtype, source, **where)
 
     def _widened_from(self, span: Span) -> Made | None:
         """The narrower array of which it is only a cast."""

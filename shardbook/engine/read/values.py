@@ -171,7 +171,21 @@ class Values:
             remark=remark,
         )
 
-    def _sharded(self, value: Value, variable: Var) -> Value:
+    def made_at(self, site: Site, variable: Var, name: str, line: int | None) -> Value:
+        """One of the site's results. Call ``describe`` first."""
+        aval = variable.aval
+        value = Value(name, "intermediate", line, layouts.dtype_name(aval.dtype), tuple(aval.shape))
+        maps = [outer.equation for outer in site.lineage() if outer.primitive == "shard_map"]
+        if not (maps := maps[1:] if site.primitive == "shard_map" else maps):
+            return self._sharded(value, variable, site)
+        manual = frozenset().union(*map(internals.manual_axes, maps))
+        differs = versions.typed_varying(aval) | versions.typed_unreduced(aval)
+        axes = tuple(axis for axis in self._mesh.axes if axis in manual)
+        varying = tuple(axis for axis in axes if axis in differs | self._hazards.of(variable))
+        checked = all(equation.params["check_vma"] for equation in maps)
+        return replace(value, blocks=Blocks(self._mesh, axes), varying=varying if checked else None)
+
+    def _sharded(self, value: Value, variable: Var, site: Site | None = None) -> Value:
         mesh, aval = self._mesh, variable.aval
         value = replace(value, requested=self._requested(variable))
         if len(mesh.devices) == 1 or mesh.explicit == mesh.axes or not aval.shape:
@@ -181,7 +195,7 @@ class Values:
             return replace(value, layout=self._known[variable])
         if not self._propagation.text:
             return replace(value, remark="The compiler did not say how it is sharded.")
-        origin, site = self._propagation.origin(variable)
+        origin, site = self._propagation.origin(variable, site)
         if jaxprs.is_variable(origin) and origin in self._known:
             return replace(value, layout=self._known[origin])
         found = self._propagation.layouts_of(origin, site)

@@ -42,11 +42,15 @@ def is_users_class(cls: type) -> bool:
 
 
 def source_at(code: CodeType, line: int) -> Source:
-    filename = code.co_filename
-    in_notebook = filename.startswith("<") or "ipykernel_" in filename
-    function = code.co_qualname.split(".<locals>")[0]
-    if not in_notebook:
+    return source_in(code.co_filename, code.co_qualname, line)
+
+
+def source_in(filename: str, function: str, line: int) -> Source:
+    """``function`` is its qualified name."""
+    outermost, own = function.split(".<locals>")[0], function.rpartition("<locals>.")[2]
+    if not (filename.startswith("<") or "ipykernel_" in filename):
         file = os.path.basename(filename)
     else:
-        file = "its cell" if function.startswith("<") else f"{function}'s cell"
-    return Source(line, linecache.getline(filename, line).strip(), file)
+        file = "its cell" if outermost.startswith("<") else f"{outermost}'s cell"
+    text = linecache.getline(filename, line).strip()
+    return Source(line, text, file, function="" if own == "<module>" else own)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import itertools
 import linecache
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
 from types import CodeType
@@ -14,6 +15,8 @@ from shardbook.engine.reflect import code_files
 from shardbook.model.source import Expression, Span
 
 _OPERATIONS = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript, ast.Attribute)
+_MOST_FILES = 32
+RETURN = "return"
 
 
 @lru_cache(maxsize=2**14)
@@ -32,7 +35,7 @@ def text_of(filename: str) -> str:
     return "".join(linecache.getlines(filename))
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=_MOST_FILES)
 def _parsed(text: str) -> ast.Module:
     try:
         return ast.parse(text)
@@ -56,10 +59,49 @@ def _around(expression: Expression) -> list[ast.stmt | ast.expr]:
     ]
 
 
+class _Index(NamedTuple):
+    ending_at: dict[tuple[int, int], list[ast.expr | ast.AugAssign]]
+    """Operations, outermost first."""
+    takers: dict[Span, str]
+    """For the value or the target of a statement: what it assigns, or ``return``."""
+    loops: list[Span]
+
+
+@lru_cache(maxsize=_MOST_FILES)
+def _index(text: str) -> _Index:
+    index = _Index(defaultdict(list), {}, [])
+    for node in ast.walk(_parsed(text)):
+        if isinstance(node, (*_OPERATIONS, ast.AugAssign)):
+            index.ending_at[span_of(node)[2:]].append(node)
+        match node:
+            case ast.Assign([target, *_], value) | ast.AnnAssign(target, value=ast.expr() as value):
+                name = ast.unparse(target).removeprefix("(").removesuffix(")")
+                index.takers.update({span_of(value): name, span_of(target): name})
+            case ast.For() | ast.While() | ast.ListComp() | ast.GeneratorExp() | ast.DictComp():
+                index.loops.append(span_of(node))
+            case ast.AugAssign(target):
+                index.takers[span_of(node)] = ast.unparse(target)
+            case ast.Return(ast.expr() as value):
+                each = value.elts if isinstance(value, ast.Tuple) else [value]
+                index.takers.update(dict.fromkeys(map(span_of, each), RETURN))
+    return index
+
+
 def node_of(expression: Expression) -> ast.expr | ast.AugAssign | None:
     """None without its source. A method call's instruction may start later than its node."""
-    ending = [node for node in _around(expression) if span_of(node)[2:] == expression.span[2:]]
-    return next((n for n in reversed(ending) if isinstance(n, (*_OPERATIONS, ast.AugAssign))), None)
+    ending = _index(text_of(expression.filename)).ending_at.get(expression.span[2:], [])
+    return next((n for n in reversed(ending) if span_of(n)[:2] <= expression.span[:2]), None)
+
+
+def taker_of(expression: Expression) -> str:
+    """The target that its statement assigns it to, or ``RETURN``. Empty for a mere operand."""
+    takers, node = _index(text_of(expression.filename)).takers, node_of(expression)
+    return takers.get(span_of(node) if node else expression.span, "")
+
+
+def is_in_a_loop(expression: Expression) -> bool:
+    loops, span = _index(text_of(expression.filename)).loops, expression.span
+    return any(loop[:2] < span[:2] and span[2:] <= loop[2:] for loop in loops)
 
 
 def statements_around(expression: Expression) -> list[ast.stmt]:
@@ -74,13 +116,9 @@ def parameters_around(expression: Expression) -> set[str]:
 
 def assigned_name(expression: Expression) -> str:
     """The variable that takes its value as it is."""
-    node, statements = node_of(expression), statements_around(expression)
-    if isinstance(node, ast.AugAssign):
-        return ast.unparse(node.target)
-    last = statements[-1] if statements else None
-    if isinstance(last, ast.Assign) and last.value is node:
-        return last.targets[0].id if isinstance(last.targets[0], ast.Name) else ""
-    return ""
+    name = taker_of(expression)
+    is_variable = name.isidentifier() and name != RETURN
+    return name if is_variable or isinstance(node_of(expression), ast.AugAssign) else ""
 
 
 def lines_around(expression: Expression) -> tuple[int, int]:

@@ -27,11 +27,6 @@ def _expressions(frames: Iterable[tuple[CodeType, int]]) -> Iterator[Expression]
             yield syntax.expression_at(code, offset)
 
 
-def stack_of(site: Site) -> Iterator[Expression]:
-    """Innermost first, within the equation's own trace."""
-    return _expressions(internals.frames(site.equation))
-
-
 def editable(site: Site) -> list[Expression]:
     """Those outside any ``vmap``. Inside one, the user's arrays lack a dimension of ours."""
     if site.parent and any(internals.is_batched(x.equation) for x in site.parent.lineage()):
@@ -41,8 +36,7 @@ def editable(site: Site) -> list[Expression]:
 
 def is_transposed(site: Site) -> bool:
     """In the backward pass proper, and not in what that computes again."""
-    again = any(internals.is_recomputed(outer.equation) for outer in site.lineage())
-    return site.backward and not again
+    return site.backward and not site.recomputed
 
 
 def _variables(atoms: list[Var]) -> list[Var]:
@@ -55,9 +49,10 @@ class Expressions:
         self._runs: dict[tuple[Expression, bool], list[Run]] = defaultdict(list)
         self._users: dict[tuple[Site | None, Var], list[Site]] = defaultdict(list)
         self._makers: dict[tuple[Site | None, Var], Site] = {}
+        self._results: dict[Site | None, dict[Var, int]] = {}
         previous: dict[Site | None, Site] = {}
         for site in sites.all:
-            for expression in dict.fromkeys(stack_of(site)):
+            for expression in dict.fromkeys(site.calls):
                 runs = self._runs[expression, is_transposed(site)]
                 run = next((r for r in reversed(runs) if r[-1].parent is site.parent), None)
                 if run and run[-1] is previous[site.parent]:
@@ -74,9 +69,17 @@ class Expressions:
     def runs(self, expression: Expression, *, transposed: bool = False) -> list[Run]:
         return self._runs.get((expression, transposed), [])
 
-    def _results_of(self, parent: Site | None) -> list[Var]:
-        jaxprs_here = jaxprs.bodies(parent.equation) if parent else [self._sites.jaxpr]
-        return _variables([variable for body in jaxprs_here for variable in body.outvars])
+    def forward_runs(self) -> Iterator[tuple[Expression, Run]]:
+        for (expression, _), runs in self._runs.items():
+            yield from ((expression, run) for run in runs if not run[0].backward)
+
+    def _results_of(self, parent: Site | None) -> dict[Var, int]:
+        """With their places."""
+        if parent not in self._results:
+            here = jaxprs.bodies(parent.equation) if parent else [self._sites.jaxpr]
+            each = dict.fromkeys(_variables([v for body in here for v in body.outvars]))
+            self._results[parent] = {variable: place for place, variable in enumerate(each)}
+        return self._results[parent]
 
     def operands(self, run: Run) -> list[Var]:
         made = {variable for site in run for variable in site.equation.outvars}
@@ -86,7 +89,7 @@ class Expressions:
     def results(self, run: Run) -> list[tuple[Site, Var]]:
         """All that it makes for others."""
         own, parent = set(run), run[0].parent
-        returned = set(self._results_of(parent))
+        returned = self._results_of(parent)
         made = ((site, variable) for site in run for variable in site.equation.outvars)
         return [(s, v) for s, v in made if v in returned or set(self._users[parent, v]) - own]
 
@@ -102,8 +105,9 @@ class Expressions:
             )
         ]
         # A jaxpr's own results come before its residuals.
-        returned = [(made[v], v) for v in self._results_of(parent) if v in made]
-        return used or returned[:1]
+        places = self._results_of(parent)
+        returned = sorted(filter(places.__contains__, made), key=places.__getitem__)
+        return used or [(made[v], v) for v in returned[:1]]
 
     def _only_backward(self, site: Site) -> bool:
         return is_transposed(site) or (site.backward and bool(jaxprs.bodies(site.equation)))

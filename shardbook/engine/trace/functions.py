@@ -6,12 +6,10 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from operator import attrgetter
 from types import MappingProxyType
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend import core
 from jax.sharding import Mesh, NamedSharding, Sharding
 
@@ -30,6 +28,7 @@ from shardbook.engine.interop.layouts import abstract
 from shardbook.engine.interop.trees import Leaf
 from shardbook.engine.reflect.reachable import Reachable
 from shardbook.engine.trace import carried_state, fingerprints, trace_cache
+from shardbook.engine.trace.module_scopes import naming_modules
 from shardbook.engine.trace.program import Input, Output, Program, committed
 from shardbook.engine.trace.sites import Attribution
 from shardbook.model.errors import ShardbookError
@@ -64,11 +63,7 @@ def _meshes(shardings: Sequence[Sharding | None], closed: Jaxpr) -> Iterator[Any
         for param in equation.params.values():
             for item in param if isinstance(param, tuple) else (param,):
                 yield item.mesh if isinstance(item, NamedSharding) else item
-    for sharding in (*shardings, *(getattr(c, "sharding", None) for c in closed.consts)):
-        if isinstance(sharding, NamedSharding):
-            yield sharding.mesh
-        elif isinstance(sharding, Sharding) and sharding.num_devices > 1:
-            yield Mesh(np.array(sorted(sharding.device_set, key=attrgetter("id"))), ("devices",))
+    yield layouts.mesh_behind([*shardings, *(getattr(c, "sharding", None) for c in closed.consts)])
 
 
 def _open_jit(closed: Jaxpr, inputs: list[Input], outputs: list[Output]) -> Jaxpr:
@@ -195,6 +190,7 @@ def trace_function(
         explained(Setting(known.axis_names if known else (), shardings=committed(inputs))),
         jax_errors.with_names(title, [item.name for item in inputs]),
         trace_cache.traced_under(fingerprints.of_call(function, given.values())),
+        naming_modules(),
     ):
         closed = jax.make_jaxpr(shardbook_program)(
             *(abstract(item.value, item.sharding) for item in inputs)

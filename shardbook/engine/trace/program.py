@@ -18,6 +18,7 @@ from jax.sharding import Mesh, Sharding
 from shardbook.engine.interop import internals, jax_errors, jaxprs, layouts, versions
 from shardbook.engine.interop.aliases import Array, Jaxpr, Jitted, Var
 from shardbook.engine.ops import taps
+from shardbook.engine.trace.expressions import Expressions
 from shardbook.engine.trace.sites import Attribution, Site, Sites
 
 
@@ -128,6 +129,10 @@ class Program:
     @cached_property
     def input_variables(self) -> list[Var]:
         return [variable for variable in self.jaxpr.invars if variable not in self.constants]
+
+    @cached_property
+    def expressions(self) -> Expressions:
+        return Expressions(self.sites)
 
     @cached_property
     def assignments(self) -> list[Site]:

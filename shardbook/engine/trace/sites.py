@@ -8,19 +8,38 @@ read the same on every JAX version, and lead to the whole Python stack.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardbook.engine.interop import internals, jaxprs
 from shardbook.engine.interop.aliases import Equation, Jaxpr, Var
-from shardbook.engine.reflect import code_files
-from shardbook.model.source import Source
+from shardbook.engine.reflect import code_files, syntax
+from shardbook.hlo.parse import Instruction
+from shardbook.model.source import Expression, Source, Stack
 
 _MARK = re.compile(r"sb~(\d+)")
-# Our marks, JAX's own scopes, and the subscripts that einsum makes a scope of.
-_NOT_USERS = re.compile(r"sb~\d|(rematted_computation|checkpoint)$|[\w.]*(,[\w.,]*|->)")
+# Our marks, JAX's own scopes, the subscripts of an einsum, and the classes of equinox's layers.
+_NOT_USERS = re.compile(r"sb~\d|(rematted_computation|checkpoint)$|[\w.]*(,[\w.,]*|->)|eqx\.nn\.")
+
+
+def without_marks(text: str) -> str:
+    return re.sub(r"sb~\d+/|/?sb~\d+", "", text)
+
+
+def scope_of(names: Iterable[str], stack: Stack) -> str:
+    """The user's named scopes and modules, or else the functions that were called."""
+    own: list[str] = []
+    method: list[str] = []
+    for name in (name for name in names if not _NOT_USERS.match(name)):
+        # Linen makes a scope of each method, which would split the path of a module in it.
+        if own and name.startswith(f"{own[-1]}."):
+            method = [name.rpartition(".")[2]]
+        else:
+            own, method = [*own, name], []
+    called = (frame.function.removesuffix(".__call__") for frame in stack)
+    return "/".join(own + method or [name for name in called if name and "<" not in name])
 
 
 class Attribution(NamedTuple):
@@ -38,6 +57,8 @@ class Site:
     parent: Site | None
     attribution: Attribution
     equation: Equation = field(repr=False)
+    known_frames: dict[tuple[int, int], Expression] = field(repr=False)
+    """Shared by all of a program's sites, whose equations keep the code alive."""
 
     @property
     def primitive(self) -> str:
@@ -50,28 +71,42 @@ class Site:
             site = site.parent
 
     @cached_property
+    def calls(self) -> list[Expression]:
+        """The user's frames, innermost first, within the equation's own trace."""
+        found, known = [], self.known_frames
+        for code, offset in internals.frames(self.equation):
+            if not code_files.is_framework(code.co_filename):
+                if (key := (id(code), offset)) not in known:
+                    known[key] = syntax.expression_at(code, offset)
+                found.append(known[key])
+        return found
+
+    @cached_property
+    def stack(self) -> Stack:
+        cell = self.attribution.only_in
+        own = (
+            replace(x.source, file="") if x.filename == cell else x.source for x in self.calls[::-1]
+        )
+        return (*(self.parent.stack if self.parent else ()), *own)
+
+    @cached_property
     def source(self) -> Source:
         """The innermost line of the user's, or in a cell, the innermost line of the cell."""
-        innermost = None
-        for site in self.lineage():
-            for code, offset in internals.frames(site.equation):
-                if code_files.is_framework(code.co_filename):
-                    continue
-                line = internals.line_at(site.equation, code, offset)
-                here = code_files.source_at(code, line)
-                if self.attribution.only_in is None:
-                    return here
-                if code.co_filename == self.attribution.only_in:
-                    via = f"{innermost.where}: {innermost.text}" if innermost else ""
-                    return Source(line, here.text, via=via)
-                innermost = innermost or here
-        return self.attribution.fallback
+        is_cell = self.attribution.only_in is not None
+        here = next((x for x in reversed(self.stack) if not (is_cell and x.file)), None)
+        if here is None or here is self.stack[-1]:
+            return here or self.attribution.fallback
+        return replace(here, via=f"{self.stack[-1].where}: {self.stack[-1].text}")
 
     @cached_property
     def scope(self) -> str:
-        """The user's named scopes, joined by slashes."""
-        own = [name for name in internals.named_scopes(self.equation) if not _NOT_USERS.match(name)]
-        return "/".join(filter(None, [self.parent.scope if self.parent else "", *own]))
+        outermost_first = reversed(list(self.lineage()))
+        names = (name for site in outermost_first for name in internals.named_scopes(site.equation))
+        return scope_of(names, self.stack)
+
+    @cached_property
+    def recomputed(self) -> bool:
+        return any(internals.is_recomputed(site.equation) for site in self.lineage())
 
     @cached_property
     def backward(self) -> bool:
@@ -86,6 +121,11 @@ class Site:
         return any(site.primitive in ("scan", "while") for site in self.lineage())
 
 
+def whereabouts(site: Site | None) -> dict[str, Any]:
+    """The fields that place a collective or a buffer in the user's model."""
+    return {"scope": site.scope, "stack": site.stack, "recomputed": site.recomputed} if site else {}
+
+
 class Sites:
     """A jaxpr with every equation marked, and the way back from the marks."""
 
@@ -93,12 +133,13 @@ class Sites:
         self.all: list[Site] = []
         self.producer: dict[Var, Site] = {}
         self.attribution = attribution
+        self._known_frames: dict[tuple[int, int], Expression] = {}
         self.jaxpr = self._mark(jaxpr, None)
 
     def _mark(self, jaxpr: Jaxpr, parent: Site | None) -> Jaxpr:
         equations = []
         for equation in jaxprs.opened(jaxpr).eqns:
-            site = Site(len(self.all), parent, self.attribution, equation)
+            site = Site(len(self.all), parent, self.attribution, equation, self._known_frames)
             self.all.append(site)
             # Left unmarked, all calls of one of JAX's functions share one lowering.
             if equation.effects or not internals.is_jax_function(equation):
@@ -112,6 +153,13 @@ class Sites:
         """The site of an HLO ``op_name``. Merged instructions join theirs with semicolons."""
         marks = next(filter(None, map(_MARK.findall, op_name.split(";"))), None)
         return self.all[int(marks[-1])] if marks and int(marks[-1]) < len(self.all) else None
+
+    def behind(self, instruction: Instruction) -> Site | None:
+        return self.named_in(instruction.op_name)
+
+    def argument_named(self, op_name: str) -> int | None:
+        found = re.fullmatch(r"shardbook_inputs\[(\d+)\]", op_name)
+        return int(found[1]) if found else None
 
     def of(self, equation: Equation) -> Site | None:
         return self.named_in(internals.scopes_of(equation))

@@ -29,7 +29,9 @@ class Replanner:
         self.manual = tuple(
             filter(ran.bound.cell.manual_axes(ran.bound.mesh).__contains__, record.mesh.axes)
         )
-        self._options = replace(ran.execution.options, plan=True, progress=Options().progress)
+        self._options = replace(
+            ran.execution.options, plan=True, activations=False, progress=Options().progress
+        )
 
     def plan(self, sizes: tuple[int, ...], changes: Specs) -> tuple[str, Callable[[], Record]]:
         """The magic line, and what compiles it."""

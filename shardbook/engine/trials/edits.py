@@ -10,7 +10,6 @@ from jax.sharding import NamedSharding
 
 from shardbook.engine.interop import internals, jaxprs, layouts
 from shardbook.engine.interop.aliases import Equation, Jaxpr, Var
-from shardbook.engine.trace.expressions import Expressions
 from shardbook.engine.trace.program import Input, Program
 from shardbook.engine.trace.sites import Site, Sites
 from shardbook.engine.trials.per_block import as_shard_map
@@ -26,7 +25,7 @@ def sharding_for(program: Program, spec: Spec) -> NamedSharding:
 
 class _Editor:
     def __init__(self, program: Program) -> None:
-        self._program, self._expressions = program, Expressions(program.sites)
+        self._program, self._expressions = program, program.expressions
         self._site_of = {id(site.equation): site for site in program.sites.all}
         self._added: dict[tuple[Site | None, Var], tuple[Sequence[Spec], Equation]] = {}
         """By the body that holds it: a variable's new constraints, and whose line they have."""

@@ -6,17 +6,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from shardbook.analysis.rules import rules_for
 from shardbook.engine.cell.body import LAST
 from shardbook.engine.cell.outputs import Results
 from shardbook.engine.cell.source import UNSPECIFIED, Cell
 from shardbook.engine.interop import layouts, specs
 from shardbook.engine.interop.trees import Leaf
-from shardbook.model.layout import Spec
+from shardbook.model.layout import Spec, trimmed
 from shardbook.model.notation import axis_token, spec_as_python, spec_as_signature
 from shardbook.model.record import Record, Value
 
 Specs = Mapping[tuple[str, str], Spec]
 """By an array's role and name."""
+_LONGEST_SPELLED = 120
 
 
 def _nested(leaves: Sequence[Leaf], items: Sequence[Any]) -> Any:
@@ -35,6 +37,14 @@ def _spelled(node: Any) -> str:
     if isinstance(node, dict):
         return "{" + ", ".join(f"{key!r}: {_spelled(item)}" for key, item in node.items()) + "}"
     return spec_as_python(node)
+
+
+def _shortest(leaves: Sequence[Leaf], chosen: Sequence[Spec]) -> str:
+    """A small pytree is spelled out, and a large one has rules."""
+    spelled = _spelled(_nested(leaves, chosen))
+    rules = rules_for({specs.dotted(leaf): trimmed(spec) for leaf, spec in zip(leaves, chosen)})
+    starred = {end if end[:1] not in "." else f"*{end}": spec for end, spec in rules.items()}
+    return spelled if len(spelled) <= _LONGEST_SPELLED else min(spelled, _spelled(starred), key=len)
 
 
 class Signature:
@@ -75,7 +85,7 @@ class Signature:
                 )
             else:
                 entries[name] = (
-                    f"{name}={_spelled(_nested(own, chosen))}",
+                    f"{name}={_shortest(own, chosen)}",
                     _nested(own, list(map(layouts.partition_spec, chosen))),
                 )
         return entries

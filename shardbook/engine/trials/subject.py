@@ -26,7 +26,7 @@ from shardbook.model.record import Record
 class Subject(ABC):
     def __init__(self, program: Program, options: Options, wording: Wording) -> None:
         self.program, self._wording = program.without_data(), wording
-        self._options = replace(options, plan=True, previews=False)
+        self._options = replace(options, plan=True, previews=False, activations=False)
 
     def retyping(self, changes: Sequence[Change]) -> list[Respec]:
         """On Explicit axes a spec is part of a type, so the Python must be traced for it."""

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 import jax
 
 from shardbook.analysis.findings.draft import grouped, with_code
+from shardbook.analysis.folding import folded
 from shardbook.engine.reflect import syntax
 from shardbook.engine.reflect.syntax import Edit
 from shardbook.engine.trace.program import Program
@@ -27,6 +28,12 @@ Inner = Constrain | PerBlock
 
 def _spec(spec: Spec) -> str:
     return f"jax.{spec_as_python(spec)}"
+
+
+def _listed(names: Sequence[str]) -> str:
+    """A star stands for the numbers of repeated layers."""
+    patterns = (group.name for group in folded(names, str, lambda _: None))
+    return some_of(patterns if len(names) > _MOST_NAMED else names, _MOST_NAMED)
 
 
 class Wording:
@@ -112,7 +119,7 @@ class Wording:
 
     def _inputs(self, changes: Sequence[Respec]) -> str:
         names, sharding = [change.name for change in changes], self._sharding(changes[0].spec)
-        listed = some_of(names, _MOST_NAMED)
+        listed = _listed(names)
         also = ", and in the jit's in_shardings" if self._declared.intersection(names) else ""
         if len(names) > _MOST_NAMED or not all(map(is_assignable, names)):
             return with_code(f"Give {listed} this sharding where it is made{also}:", sharding)
@@ -131,7 +138,7 @@ class Wording:
                 yield self._inputs(group)
                 continue
             names, sharding = (
-                some_of((c.name for c in group), _MOST_NAMED),
+                _listed([change.name for change in group]),
                 self._sharding(group[0].spec),
             )
             if names in ("out", "result") and self._can_wrap and not self._is_typed:
@@ -159,7 +166,7 @@ class Wording:
         specs = [change for change in remedy if isinstance(change, Respec | PassIn)]
         each = []
         for group in grouped(specs, lambda change: (change.role, change.spec)):
-            names = some_of((change.name for change in group), _MOST_NAMED)
+            names = _listed([change.name for change in group])
             side = "the output " if group[0].role == "output" else ""
             each.append(f"{side}{names} the spec {spec_as_python(group[0].spec)}")
         sentence = f"On line 1, give {', and '.join(each)}"

@@ -10,6 +10,7 @@ from shardbook.model.record import CATEGORIES, Memory
 from shardbook.model.units import format_axes, format_bytes, format_seconds
 from shardbook.views.render.scene import (
     FAULT,
+    GREY,
     INK,
     MUTED,
     Box,
@@ -26,7 +27,6 @@ _BAR = 110
 _MOST_AXES = 4
 _TALLEST_CAPACITY = 4
 """In peaks. Higher than that, its line would flatten the rest."""
-_GREY = "#999999"
 WORDS = {
     "argument": "arguments",
     "output": "outputs",
@@ -35,11 +35,17 @@ WORDS = {
     "temporary": "temporaries",
     "overhead": "overhead",
 }
+FILLS = {category: colour(number) for number, category in enumerate(CATEGORIES)} | {
+    "overhead": GREY
+}
 
 
 def by_category(memory: Memory) -> dict[str, int]:
     """At the peak."""
     sizes: Counter[str] = Counter()
+    if not memory.peak:
+        outputs = memory.outputs - memory.aliased
+        sizes.update(argument=memory.arguments, output=outputs, temporary=memory.temporaries)
     for buffer in memory.peak:
         sizes[buffer.category] += buffer.nbytes
     return {category: sizes[category] for category in CATEGORIES}
@@ -60,7 +66,7 @@ def memory_course(memory: Memory) -> Scene:
     for number, category in enumerate(CATEGORIES):
         is_overhead = category == "overhead"
         sizes = [at_peak[category] if is_overhead else row[number] for row in memory.course]
-        fill = _GREY if is_overhead else colour(number)
+        fill = FILLS[category]
         boxes = _steps(heights, [size * scale for size in sizes], pitch, floor)
         heights = [height + size * scale for height, size in zip(heights, sizes)]
         if boxes:
@@ -121,7 +127,7 @@ def time_bars(breakdown: Breakdown) -> Scene:
         y, length = _TOP - 6 + 18 * number, seconds / (breakdown.total or 1) * _BAR
         scene.items += [
             Label(left - 6, y, name, 10, "end"),
-            Rects([Box(left, y - 7, _BAR, 14)], _GREY, opacity=0.15),
+            Rects([Box(left, y - 7, _BAR, 14)], GREY, opacity=0.15),
             Rects([Box(x, y - 7, length, 14)], colour(5 + min(number, 2))),
         ]
         scene.write(Label(left + _BAR + 6, y, format_seconds(seconds), 10))

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from shardbook.analysis.folding import Folded, bytes_per_device, like_leaves
 from shardbook.model import notation
+from shardbook.model.layout import Layout
 from shardbook.model.record import Value
 from shardbook.model.units import format_bytes, format_shape, plural, some_of
 from shardbook.views.drawings import blocks
 from shardbook.views.drawings.grid import Grid, copies_text
-from shardbook.views.render.document import Document, Drawing, Paragraph, Part, Row, Table
-from shardbook.views.render.scene import shortened
+from shardbook.views.render.document import (
+    Brief,
+    Document,
+    Drawing,
+    Lazily,
+    Paragraph,
+    Part,
+    Row,
+    Table,
+)
 
 MOST_ROWS = 40
 _MOST_TILES_FOLDED = 4096
@@ -59,51 +68,71 @@ def value_document(value: Value, role: str = "", picked: int | None = None) -> l
     return [drawing]
 
 
+def _copies(layout: Layout) -> str:
+    return (
+        copies_text(layout)
+        if layout.unreduced
+        else f"{layout.copies}, whole"
+        if layout.is_replicated
+        else str(layout.copies)
+    )
+
+
+def _leaf_row(group: Folded[Value]) -> list[str]:
+    value, layout = group.first, group.first.layout
+    cells = ["unknown", "", "", ""]
+    if layout:
+        size = format_bytes(bytes_per_device(group.items))
+        cells = [
+            notation.placement(layout),
+            format_shape(layout.shard_shape),
+            size,
+            _copies(layout),
+        ]
+    name = Brief.of(group.name, 36, notation.short_name)
+    name = name.between("", f" × {len(group.items)}") if group.items[1:] else name
+    return [value.role, name, notation.array_type(value.dtype, value.shape), *cells]
+
+
 def leaf_table(
-    values: Sequence[Value], most: int = MOST_ROWS, *, roles: bool = False
+    values: Sequence[Value],
+    shown: int | None = MOST_ROWS,
+    *,
+    roles: bool = False,
+    picks: Mapping[int, str] | None = None,
 ) -> list[Part]:
-    """A row for each leaf. If there are too many, those alike share one, largest first."""
-    groups = [[value] for value in values]
-    if len(groups) > most:
-        alike = defaultdict(list)
-        for value in values:
-            alike[value.role, value.variable, value.layout].append(value)
-        groups = sorted(alike.values(), key=lambda group: -_bytes(group))
-    rows, opens, budget = [], [], _MOST_TILES_FOLDED
-    for group in sorted(groups[:most], key=lambda group: group[0].role != "input"):
-        value, layout = group[0], group[0].layout
-        name = notation.short_name(value.name, 36)
-        if len(group) > 1:
-            name += f" and {len(group) - 1} more"
-        cells = (
-            [
-                notation.placement(layout),
-                format_shape(layout.shard_shape),
-                format_bytes(_bytes(group)),
-                copies_text(layout),
-            ]
-            if layout
-            else ["unknown", "", "", ""]
+    """A row for each leaf. If there are too many to show, like ones share one, largest first."""
+    groups = like_leaves(values)
+    groups.sort(key=lambda group: -bytes_per_device(group.items))
+    budget, drawn = _MOST_TILES_FOLDED, set()
+    is_short = len(values) <= MOST_ROWS
+    for value in values if is_short else (group.first for group in groups):
+        budget -= (
+            min(len(value.layout.mesh.devices), 64) if value.layout and value.layout.mesh else 1
         )
-        cells = [name, notation.array_type(value.dtype, value.shape), *cells]
-        rows.append([value.role, *cells] if roles else cells)
-        budget -= len(layout.mesh.devices) if layout and layout.mesh else 1
-        opens.append(value_drawing(value) if budget >= 0 else None)
-    header = ["array", "type", "sharding", "block", "per device", "copies"]
-    parts: list[Part] = [Table(["", *header] if roles else header, rows, opens)]
-    if rest := [value for group in groups[most:] for value in group]:
-        parts.append(
-            Paragraph(
-                f"and {plural(len(rest), 'smaller array')}, {format_bytes(_bytes(rest))} "
-                "per device",
-                "muted",
-            )
-        )
-    return parts
-
-
-def _bytes(values: Sequence[Value]) -> int:
-    return sum(value.layout.bytes_per_device for value in values if value.layout)
+        if budget < 0:
+            break
+        drawn.add(id(value))
+    if shown is None or len(values) <= shown:
+        groups = [Folded(value.name, [value]) for value in values]
+    hidden = [value for group in groups[shown:] for value in group.items]
+    start, size = 0 if roles else 1, format_bytes(bytes_per_device(hidden))
+    header = ["role", "array", "type", "sharding", "block", "per device", "copies"]
+    table = Table(
+        header[start:],
+        Lazily(lambda group: _leaf_row(group)[start:], groups),
+        Lazily(
+            lambda x: (
+                value_drawing(x.first, compact=not is_short) if id(x.first) in drawn else None
+            ),
+            groups,
+        ),
+        code=range(1 - start, 5 - start),
+        anchors=[picks[id(group.first)] for group in groups] if picks else (),
+        shown=shown,
+        rest=f"and {plural(len(hidden), 'smaller array')}, {size} per device",
+    )
+    return [table]
 
 
 def mesh_lines(values: Sequence[Value]) -> list[Part]:
@@ -124,7 +153,7 @@ def arrays_document(values: Sequence[Value]) -> Document:
     whole = sum(value.layout.nbytes for value in values if value.layout)
     total = (
         f"{plural(len(values), 'array')}: {format_bytes(whole)} in all, "
-        f"{format_bytes(_bytes(values))} per device"
+        f"{format_bytes(bytes_per_device(values))} per device"
     )
     return [*mesh_lines(values), *leaf_table(values), Paragraph(total)]
 
@@ -137,7 +166,7 @@ def notations(value: Value) -> list[Part]:
     if layout.spec is not None:
         rows.append(("PartitionSpec", notation.placement(layout)))
         rows.append(("JAX type", notation.jax_type(layout)))
-    rows.append(("XLA", shortened(notation.xla_annotation(layout), 160)))
+    rows.append(("XLA", Brief.of(notation.xla_annotation(layout), 160)))
     return [
         Table((), rows + [(f"axis {axis}", role) for axis, role in notation.axis_roles(layout)])
     ]

@@ -4,151 +4,288 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from shardbook.model.record import Record
-from shardbook.model.units import format_axes, format_bytes, format_seconds
+from shardbook.analysis.differences import differences
+from shardbook.analysis.totals import Traffic, priced, traffic_by_axes
+from shardbook.model.record import VERDICTS, Record
+from shardbook.model.units import format_bytes, format_seconds
+from shardbook.views.drawings import costs
+from shardbook.views.drawings.bars import Bar, Piece, bar_chart
+from shardbook.views.pages.communication import axes_label
+from shardbook.views.pages.differences import differences_table
 from shardbook.views.render.document import Drawing, Paragraph, Part, Row, Table
-from shardbook.views.render.scene import (
-    MUTED,
-    Box,
-    Label,
-    Rects,
-    Scene,
-    colour,
-    shortened,
-    text_width,
-)
+from shardbook.views.render.scene import GREY, colour
 
-_BAR = 130
-_VERDICTS = {True: "yes", False: "NO", None: "in doubt"}
+_BEST = " ★"
+_TOLERANCE = 0.01
+_MEMORY, _SENT, _STEP = "memory per device", "sent per device", "estimated step"
 
 
-def _step(record: Record) -> float | None:
-    return (record.estimate.expected_seconds or record.estimate.step) if record.estimate else None
+class _Cell(NamedTuple):
+    text: str
+    amount: float | None = None
+    """Less is better."""
+    is_bound: bool = False
+    """The amount may be more."""
 
 
-def _at_least(record: Record) -> str:
+_Rows = dict[str, list[_Cell]]
+
+
+def _amount(
+    amount: float | None, spell: Callable[[float | None], str], is_bound: bool = False
+) -> _Cell:
+    return _Cell(
+        ("≥ " if is_bound and amount is not None else "") + spell(amount), amount, is_bound
+    )
+
+
+def _sent(record: Record, traffic: Traffic | None) -> _Cell:
+    traffic = traffic or Traffic.of([])
+    return _amount(traffic.sent if record.compiled else None, format_bytes, not traffic.is_exact)
+
+
+def _step(record: Record) -> _Cell:
     estimate = record.estimate
-    return "≥ " if estimate and not (estimate.complete and estimate.expected) else ""
+    if not estimate:
+        return _Cell("unknown")
+    is_bound = not (estimate.complete and estimate.expected_seconds)
+    return _amount(estimate.expected_seconds or estimate.step, format_seconds, is_bound)
 
 
-def _findings(record: Record) -> str:
+def _part_of_step(record: Record, part: str) -> _Cell:
+    estimate = record.estimate
+    is_bound = estimate is not None and part in estimate.may_grow
+    return _amount(getattr(estimate, part, None), format_seconds, is_bound)
+
+
+def _findings(record: Record) -> _Cell:
     counts = Counter(
         f"{f.code} (note)" if f.severity == "note" else f.code for f in record.findings
     )
-    return ", ".join(f"{code} ×{n}" if n > 1 else code for code, n in counts.items()) or "none"
+    return _Cell(
+        ", ".join(f"{code} ×{n}" if n > 1 else code for code, n in counts.items()) or "none"
+    )
 
 
-def comparison_table(names: Sequence[str], records: Sequence[Record]) -> Table:
-    def row(label: str, cell: Callable[[Record], str]) -> list[str]:
-        return [label, *map(cell, records)]
+def _fits(record: Record) -> bool | None:
+    if any(
+        finding.code == "does-not-fit" and finding.severity == "error"
+        for finding in record.findings
+    ):
+        return False
+    return record.memory.fits if record.memory else None
 
-    rows = [
-        row("mesh", lambda r: " ".join(f"{axis}={size}" for axis, size in r.mesh.shape.items())),
-        row("compiler", lambda r: r.compiler),
-        row("memory per device", lambda r: format_bytes(r.memory.total if r.memory else None)),
-        row("collectives", lambda r: str(len(r.collectives)) if r.compiled else "unknown"),
-    ]
-    for axes in sorted({axes for record in records for axes in record.bytes_by_axes()}):
-        rows.append(
-            [f"sent over {format_axes(axes)}", *(_sent(record, axes) for record in records)]
-        )
-    if any(record.estimate for record in records):
-        rows += [
-            row("estimated for", lambda r: str(r.estimate.target) if r.estimate else ""),
-            row(
-                "estimated communication",
-                lambda r: format_seconds(r.estimate.communication if r.estimate else None),
-            ),
-            row(
-                "estimated compute",
-                lambda r: format_seconds(r.estimate.compute if r.estimate else None),
-            ),
-            row("estimated step", lambda r: _at_least(r) + format_seconds(_step(r))),
-            row("bound by", lambda r: r.estimate and r.estimate.bound or "unknown"),
-            row("fits", lambda r: _VERDICTS[r.memory.fits] if r.estimate and r.memory else ""),
+
+def _rows(records: Sequence[Record]) -> _Rows:
+    by_axes = list(map(traffic_by_axes, records))
+    cells: dict[str, Callable[[Record], _Cell]] = {
+        "mesh": lambda r: _Cell(" ".join(f"{axis}={size}" for axis, size in r.mesh.shape.items())),
+        "compiler": lambda r: _Cell(r.compiler),
+        _MEMORY: lambda r: _amount(r.memory.total if r.memory else None, format_bytes),
+        "collectives": lambda r: _amount(len(r.collectives) if r.compiled else None, _count),
+        _SENT: lambda r: _sent(r, Traffic.of(priced(r))),
+    }
+    rows = {label: list(map(cell, records)) for label, cell in cells.items()}
+    for axes in sorted({axes for each in by_axes for axes in each}):
+        rows[f"sent over {axes_label(axes)}"] = [
+            _sent(r, each.get(axes)) for r, each in zip(records, by_axes)
         ]
-    return Table(["", *names], [*rows, row("findings", _findings)])
+    cells = {
+        "estimated for": lambda r: _Cell(str(r.estimate.target) if r.estimate else ""),
+        "estimated communication": lambda r: _part_of_step(r, "communication"),
+        "estimated compute": lambda r: _part_of_step(r, "compute"),
+        _STEP: _step,
+        "bound by": lambda r: _Cell(r.estimate and r.estimate.bound or "unknown"),
+        "fits": lambda r: _Cell(VERDICTS[_fits(r)] if r.estimate or _fits(r) is False else ""),
+    }
+    if any(record.estimate for record in records):
+        rows |= {label: list(map(cell, records)) for label, cell in cells.items()}
+    return rows | {"findings": list(map(_findings, records))}
+
+
+def _count(amount: float | None) -> str:
+    return "unknown" if amount is None else f"{amount:,}"
+
+
+def _least(cells: Sequence[_Cell], among: Sequence[int]) -> list[int]:
+    """Empty if it cannot be told: an amount is unknown, or the least is only a lower bound."""
+    amounts = {n: amount for n in among if (amount := cells[n].amount) is not None}
+    if not amounts or len(amounts) < len(among):
+        return []
+    least = [n for n in among if cells[n].text == cells[min(amounts, key=amounts.__getitem__)].text]
+    return [] if cells[least[0]].is_bound else least
+
+
+def _contenders(records: Sequence[Record]) -> list[int]:
+    """One that does not fit is never the best, unless none does."""
+    return [n for n, r in enumerate(records) if _fits(r) is not False] or list(range(len(records)))
+
+
+def _table(names: Sequence[str], records: Sequence[Record], rows: _Rows) -> Table:
+    lines, tones = [], dict[tuple[int, int], str]()
+    for row, (label, cells) in enumerate(rows.items()):
+        best = _least(cells, _contenders(records)) if len({cell.text for cell in cells}) > 1 else []
+        lines.append(
+            [label, *(cell.text + (_BEST if n in best else "") for n, cell in enumerate(cells))]
+        )
+        tones |= {(row, n + 1): "best" for n in best}
+        if label in (_MEMORY, "fits"):
+            tones |= {(row, n + 1): "error" for n, r in enumerate(records) if _fits(r) is False}
+    return Table(["layout", *names], lines, code=(), tones=tones)
 
 
 def changes_table(original: Record, changed: Record) -> Table:
     """The comparison of two, with how far each amount moved."""
-    before, after = map(_amounts, (original, changed))
 
-    def change(label: str) -> str:
-        old, new = before.get(label, 0), after.get(label, 0)
-        if old == new or not (original.compiled and changed.compiled):
+    def change(before: _Cell, after: _Cell) -> str:
+        old, new = before.amount, after.amount
+        if old is None or new is None or before.text == after.text:
             return ""
-        return f"{'▲' if new > old else '▼'} {f'{new / old:.3g}×' if old and new else ''}".strip()
+        if new > old:
+            return f"▲ {new / old:.3g} times as much" if old else "▲ new"
+        return f"▼ {1 - new / old:.0%} less" if new else "▼ gone"
 
-    table = comparison_table(["original", "what if"], [original, changed])
-    rows = [[*row, change(row[0])] for row in table.rows if row[0] != "compiler"]
-    return Table([*table.header, ""], rows)
-
-
-def _amounts(record: Record) -> dict[str, float]:
-    """By the label of the row that shows each."""
-    return {
-        "memory per device": record.memory.total if record.memory else 0,
-        "estimated step": _step(record) or 0,
-        **{f"sent over {format_axes(axes)}": sent for axes, sent in record.bytes_by_axes().items()},
-    }
+    rows = _rows([original, changed])
+    del rows["compiler"]
+    lines = [[label, a.text, b.text, change(a, b)] for label, (a, b) in rows.items()]
+    return Table(["figure", "original", "what if", "change"], lines, code=())
 
 
-def _sent(record: Record, axes: tuple[str, ...]) -> str:
-    if not record.compiled:
-        return "unknown"
-    exact = all(c.is_exact for c in record.collectives if c.axes == axes)
-    total = format_bytes(record.bytes_by_axes().get(axes, 0))
-    return total if exact else f"≥ {total}"
+def _leader(names: Sequence[str], cells: Sequence[_Cell], among: Sequence[int], what: str) -> str:
+    """Such as ``fsdp has the least memory (3 MiB, against 9 MiB for tp)``."""
+    if not (least := _least(cells, among)):
+        return f"which has the least {what} is unknown"
+    who, amount = " and ".join(names[n] for n in least), cells[least[0]].text
+    others = sorted((n for n in among if n not in least), key=lambda n: cells[n].amount or 0)
+    if not others:
+        return f"the {what} is {amount}{' for each' if least[1:] else ''}"
+    against = f"{amount}, against {cells[others[0]].text} for {names[others[0]]}"
+    return f"{who} {'have' if least[1:] else 'has'} the least {what} ({against})"
 
 
-def _bars(
+def _conclusion(names: Sequence[str], records: Sequence[Record], rows: _Rows) -> Paragraph:
+    among = _contenders(records)
+    measures = (
+        {"step time": _STEP} if all(records[n].estimate for n in among) else {"traffic": _SENT}
+    )
+    said = [
+        _leader(names, rows[row], among, what)
+        for what, row in {**measures, "memory": _MEMORY}.items()
+    ]
+    who, verb, _ = said[0].partition(" has ")
+    said[1] = said[1].removeprefix(who + verb) if verb else said[1]
+    start = ""
+    if _fits(records[among[0]]) is False:
+        start = "none fits; "
+    elif len(among) < len(records):
+        verb = "fit" if all(_fits(records[n]) for n in among) else "may fit"
+        only = f"only {names[among[0]]} {'fits' if verb == 'fit' else verb}; "
+        start = f"of those that {verb}, " if among[1:] else only
+    doubts = [names[n] for n in among if records[n].estimate and _fits(records[n]) is None]
+    end = f" Whether {' or '.join(doubts)} fits is in doubt." if doubts else ""
+    return Paragraph(f"{start}{', and '.join(said)}.{end}", lead="In short:")
+
+
+def _memory_bar(name: str, record: Record) -> Bar:
+    memory = record.memory
+    if not memory:
+        return Bar(
+            name,
+            [],
+            "does not fit" if _fits(record) is False else "unknown",
+            0,
+            _fits(record) is False,
+        )
+    pieces = [
+        Piece(size, costs.FILLS[category], f"{costs.WORDS[category]} {format_bytes(size)}")
+        for category, size in costs.by_category(memory).items()
+    ]
+    text = format_bytes(memory.total) + (
+        f", {memory.total / memory.capacity:.0%}" if memory.capacity else ""
+    )
+    return Bar(name, pieces, text, memory.capacity or 0, _fits(record) is False)
+
+
+def _time_parts(record: Record) -> dict[str, float]:
+    expected = record.estimate and record.estimate.expected
+    return dict(costs.time_parts(expected)) if expected else {"all": _step(record).amount or 0}
+
+
+def _stacked(
     title: str,
     names: Sequence[str],
-    amounts: Sequence[float | None],
-    spell: Callable[[float | None], str],
+    parts: Sequence[dict[str, float]],
+    cells: Sequence[_Cell],
+    spell: Callable[[float], str],
 ) -> Drawing:
-    def draw() -> Scene:
-        scene, labels = Scene(), [shortened(name, 20) for name in names]
-        scene.write(Label(0, 7, title, 11, bold=True))
-        left, top = (
-            max(text_width(label, 10) for label in labels) + 6,
-            max(a or 0 for a in amounts) or 1,
+    kinds = dict.fromkeys(kind for each in parts for kind, amount in each.items() if amount)
+    key = {kind: GREY if kind == "all" else colour(n + 5) for n, kind in enumerate(kinds)}
+    bars = [
+        Bar(
+            name,
+            [Piece(each[k], key[k], f"{k} {spell(each[k])}") for k in key if k in each],
+            cell.text,
         )
-        for number, (label, amount) in enumerate(zip(labels, amounts)):
-            y, length = 20 + 20 * number, (amount or 0) / top * _BAR
-            scene.items += [
-                Label(left - 6, y + 8, label, 10, "end"),
-                Rects([Box(left, y, length, 16)], colour(number)),
-            ]
-            scene.write(Label(left + length + 4, y + 8, spell(amount), 10, opacity=MUTED))
-            scene.cover(0, y + 18)
-        return scene
+        for name, each, cell in zip(names, parts, cells)
+    ]
+    return Drawing(lambda: bar_chart(title, bars, key), lambda: "")
 
-    return Drawing(draw, lambda: "")
+
+def _charts(names: Sequence[str], records: Sequence[Record], rows: _Rows) -> Row:
+    used = {
+        c for r in records if r.memory for c, size in costs.by_category(r.memory).items() if size
+    }
+    key = {
+        costs.WORDS[category]: fill for category, fill in costs.FILLS.items() if category in used
+    }
+    bars = list(map(_memory_bar, names, records))
+    memory = Drawing(lambda: bar_chart("Memory on a device", bars, key), lambda: "")
+    if any(record.estimate for record in records):
+        parts = list(map(_time_parts, records))
+        return Row(
+            [
+                memory,
+                _stacked("Estimated time of a step", names, parts, rows[_STEP], format_seconds),
+            ]
+        )
+    parts = [
+        {f"over {axes_label(a)}": x.sent for a, x in traffic_by_axes(r).items()} for r in records
+    ]
+    return Row([memory, _stacked("Sent by a device", names, parts, rows[_SENT], format_bytes)])
+
+
+def _misfit(name: str, record: Record) -> Paragraph:
+    memory = record.memory
+    if not (memory and memory.capacity and record.estimate):
+        return Paragraph("Its compiler ran out of memory.", "error", f"{name} does not fit.")
+    sizes = (
+        f"It needs {format_bytes(memory.total)} of {format_bytes(memory.capacity)} on each device."
+    )
+    return Paragraph(sizes, "error", f"{name} does not fit {record.estimate.target}.")
+
+
+def _changes(names: Sequence[str], records: Sequence[Record]) -> list[Part]:
+    found = differences(records[0], records[1], _TOLERANCE).details
+    if not found:
+        return [Paragraph(f"No collective, array or buffer differs by more than {_TOLERANCE:.0%}.")]
+    return [
+        Paragraph(f"From {names[0]} to {names[1]}", "heading"),
+        differences_table(found, *names),
+    ]
 
 
 def comparison_document(names: Sequence[str], records: Sequence[Record]) -> list[Part]:
-    sent = [sum(r.bytes_by_axes().values()) if r.compiled else None for r in records]
-    plots = [
-        _bars(
-            "memory per device",
-            names,
-            [r.memory.total if r.memory else None for r in records],
-            format_bytes,
-        ),
-        _bars("sent per device", names, sent, format_bytes),
+    rows = _rows(records)
+    note = "★ marks the least of its row"
+    note += ", among those that may fit." if len(_contenders(records)) < len(records) else "."
+    note += " Times are estimates; nothing was timed." if _STEP in rows else ""
+    return [
+        _conclusion(names, records, rows),
+        *(_misfit(name, record) for name, record in zip(names, records) if _fits(record) is False),
+        _charts(names, records, rows),
+        _table(names, records, rows),
+        Paragraph(note, "muted"),
+        *(_changes(names, records) if len(records) == 2 else []),
     ]
-    parts: list[Part] = [comparison_table(names, records), Row(plots)]
-    if any(record.estimate for record in records):
-        plots.append(
-            _bars(
-                "estimated step",
-                names,
-                list(map(_step, records)),
-                format_seconds,
-            )
-        )
-        parts.append(Paragraph("Times are estimates; nothing was timed.", "muted"))
-    return parts

@@ -4,19 +4,26 @@ from __future__ import annotations
 
 from shardbook.model.hardware import Estimate
 from shardbook.model.record import Record
-from shardbook.model.units import format_seconds, some_of
+from shardbook.model.units import format_seconds
 from shardbook.views.drawings import costs
-from shardbook.views.render.document import Drawing, Paragraph, Part
+from shardbook.views.render.document import Drawing, Fold, Notice, Paragraph, Part
+
+_MOST_UNKNOWN = 5
+
+
+def expected_time(estimate: Estimate) -> str:
+    """And what bounds it. Empty if it is unknown."""
+    bound = f"bound by {estimate.bound}" if estimate.bound else "and what bounds it is unknown"
+    if not estimate.step and not estimate.complete:
+        return ""
+    if estimate.expected_seconds is None:
+        return f"at least {format_seconds(estimate.step)} a step, {bound}"
+    time = format_seconds(estimate.expected_seconds)
+    return f"{'about' if estimate.complete else 'at least'} {time} a step, {bound}"
 
 
 def _headline(estimate: Estimate) -> str:
-    bound = f"bound by {estimate.bound}" if estimate.bound else "and what bounds it is unknown"
-    if not estimate.step and not estimate.complete:
-        return "unknown."
-    if estimate.expected_seconds is None:
-        return f"at least {format_seconds(estimate.step)} a step, {bound}."
-    time = format_seconds(estimate.expected_seconds)
-    text = f"{'about' if estimate.complete else 'at least'} {time} a step, {bound}"
+    text = expected_time(estimate) or "unknown"
     if estimate.utilization:
         share = f"{estimate.utilization:.0%}" if estimate.utilization >= 0.01 else "under 1%"
         text += f", using {share} of the peak arithmetic"
@@ -44,7 +51,10 @@ def estimate_lines(record: Record) -> list[Part]:
         return []
     parts: list[Part] = [Paragraph(_headline(estimate), lead=f"Estimate for {estimate.target}:")]
     if estimate.unknown:
-        parts.append(Paragraph(f"{some_of(estimate.unknown, 5)}.", "note", "Unknown:"))
+        first, rest = estimate.unknown[:_MOST_UNKNOWN], estimate.unknown[_MOST_UNKNOWN:]
+        said = Paragraph(f"{', '.join(first)}{', and more' if rest else ''}.", lead="Unknown:")
+        folds = [Fold("Also unknown", list(map(Paragraph, rest)))] if rest else []
+        parts.append(Notice("note", [said], folds))
     details = [_at_peak(estimate), *estimate.remarks, "Nothing was timed."]
     return [*parts, Paragraph(" ".join(details), "muted")]
 

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from shardbook.model.record import CODE_INDENT, Finding, Record
 from shardbook.views.render.document import Fold, Notice, Paragraph, Part
 
+_MOST_EVIDENCE = 40
+
 
 def _label(finding: Finding) -> str:
     return f"{finding.severity} {finding.code}" + (
@@ -41,10 +43,15 @@ def finding_boxes(findings: Iterable[Finding]) -> list[Part]:
     return boxes
 
 
+def _first_of(lines: tuple[str, ...]) -> tuple[str, ...]:
+    rest = len(lines) - _MOST_EVIDENCE
+    return (*lines[:_MOST_EVIDENCE], f"and {rest:,} more") if rest > 1 else lines
+
+
 def evidence(record: Record) -> list[Part]:
     """What the boxes fold away."""
     each = [
-        Paragraph("\n  ".join([_label(finding), *finding.evidence]))
+        Paragraph("\n  ".join([_label(finding), *_first_of(finding.evidence)]))
         for finding in record.findings
         if finding.evidence
     ]

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 from shardbook.analysis.capacity import likely_range
+from shardbook.analysis.folding import folded
 from shardbook.model.chips import Chip
 from shardbook.model.notation import array_type, placement, short_name
 from shardbook.model.record import Buffer, Memory, Record
 from shardbook.model.units import format_bytes, plural
 from shardbook.views.drawings import costs
-from shardbook.views.render.document import Drawing, Paragraph, Part, Table
-from shardbook.views.render.scene import shortened
+from shardbook.views.render.document import Brief, Drawing, Lazily, Paragraph, Part, Table
 
 _LARGEST_LEAVES = 8
 _LARGEST_BUFFERS = 12
@@ -62,28 +64,40 @@ def course_chart(record: Record) -> list[Drawing]:
     return [Drawing(lambda: costs.memory_course(memory), describe)]
 
 
-def _row(buffer: Buffer) -> list[str]:
-    source = buffer.source
-    place = f"{source.file}:{source.line}" if source.file else str(source.line or "")
+def _row(buffer: Buffer, name: str, count: int) -> list[str]:
+    """``name`` is its scope and its own, with a line between."""
+    source, (scope, own) = buffer.source, name.split("\n", 1)
+    is_end = buffer.category in ("argument", "output")
     return [
-        format_bytes(buffer.nbytes),
-        buffer.category,
-        short_name(buffer.name, 32) or shortened(source.text.strip(), 32),
+        format_bytes(buffer.nbytes * count),
+        buffer.category + (", recomputed" if buffer.recomputed else ""),
+        Brief.of(own, 32, short_name) if own else Brief.of(source.text.strip(), 32),
         "" if buffer.shape is None else array_type(buffer.dtype, buffer.shape),
-        shortened(place, 24),
-        shortened(buffer.scope, 24),
+        str(count) if count > 1 else "",
+        Brief.of(source.place, 24) if source.line else "",
+        "" if is_end else Brief.of(scope, 32),
     ]
 
 
-def largest_buffers(record: Record, most: int = _LARGEST_BUFFERS) -> list[Part]:
+def largest_buffers(record: Record, shown: int | None = _LARGEST_BUFFERS) -> list[Part]:
+    """Like buffers share a row, unless all are ``shown``."""
+
+    def likeness(buffer: Buffer) -> Hashable:
+        place = buffer.stack, buffer.source, buffer.recomputed
+        return (
+            id(buffer)
+            if shown is None
+            else (buffer.category, buffer.nbytes, buffer.shape, buffer.dtype, place)
+        )
+
     peak = record.memory.peak if record.memory else ()
-    rows = list(map(_row, peak[:most]))
-    if rest := peak[most:]:
-        size = format_bytes(sum(buffer.nbytes for buffer in rest))
-        rows.append([size, "", plural(len(rest), "smaller buffer"), "", "", ""])
-    header = ["at the peak", "kind", "array or code", "block", "line", "scope"]
-    used = [n for n in range(len(header)) if any(row[n] for row in rows)]
-    table = Table([header[n] for n in used], [[row[n] for n in used] for row in rows])
+    groups = folded(peak, lambda b: f"{b.scope}\n{b.name}", likeness)
+    groups.sort(key=lambda group: -group.first.nbytes * len(group.items))
+    rows = Lazily(lambda group: _row(group.first, group.name, len(group.items)), groups)
+    hidden = [buffer.nbytes for group in groups[shown:] for buffer in group.items]
+    rest = f"and {plural(len(hidden), 'smaller buffer')}, {format_bytes(sum(hidden))}"
+    header = ["at the peak", "kind", "array or code", "block", "count", "line", "scope"]
+    table = Table(header, rows, code=(2, 3, 6), shown=shown, rest=rest, is_sparse=True)
     return [table] if rows else []
 
 
@@ -92,10 +106,14 @@ def _largest_arrays(record: Record) -> list[Part]:
     sized = [(v.layout.bytes_per_device, v, v.layout) for v in record.values if v.layout]
     largest = sorted(sized, key=lambda item: -item[0])[:_LARGEST_LEAVES]
     rows = [
-        [short_name(v.name, 60), v.role, placement(layout), format_bytes(size)]
+        [Brief.of(v.name, 60, short_name), v.role, placement(layout), format_bytes(size)]
         for size, v, layout in largest
     ]
-    return [Table(["largest arrays", "", "sharding", "per device"], rows)] if rows else []
+    return (
+        [Table(["largest arrays", "role", "sharding", "per device"], rows, code=(0, 2))]
+        if rows
+        else []
+    )
 
 
 def memory_page(record: Record) -> list[Part]:

@@ -2,36 +2,44 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 from shardbook.analysis.ragged import faults
-from shardbook.model.record import Collective, Record, Value
-from shardbook.model.units import format_axes, format_bytes, format_seconds, plural
-from shardbook.views.pages import arrays, movement
+from shardbook.model.record import Record
+from shardbook.model.units import plural
+from shardbook.views.pages import arrays, lines, overview
+from shardbook.views.pages.communication import by_line, by_scope, each_collective
 from shardbook.views.pages.estimate import estimate_lines, time_chart
 from shardbook.views.pages.exchange import ExchangeView
 from shardbook.views.pages.findings import evidence, finding_boxes
 from shardbook.views.pages.memory import course_chart, largest_buffers, memory_line
-from shardbook.views.render.document import Paragraph, Part, Row, Table, contained
-from shardbook.views.render.scene import shortened
+from shardbook.views.render.document import Fold, Paragraph, Part, Row, contained
 
 _MOST_GRIDS = 4
 _MOST_ARRAY_ROWS = 10
-_MOST_COMMUNICATION_ROWS = 12
-_MOST_LINES_QUOTED = 10
+_MOST_ACTIVATIONS_PRINTED = 6
 _MOST_EXCHANGES_PRINTED = 4
 _MOST_BUFFERS_PRINTED = 6
 
 
-def heading(record: Record) -> list[Part]:
+def _facts(record: Record) -> list[Part]:
     facts = [record.title, record.mesh.describe(), record.compiler]
     facts += [] if record.ran else ["planned, not run"]
-    return [
-        Paragraph(" · ".join(facts), "muted"),
-        *finding_boxes(record.findings),
-        *(Paragraph(remark, "note") for remark in record.remarks),
-    ]
+    return [Paragraph(" · ".join(filter(None, facts)), "muted")]
+
+
+def _remarks(record: Record) -> list[Part]:
+    return [Paragraph(remark, "note") for remark in record.remarks]
+
+
+def findings(record: Record) -> list[Part]:
+    return finding_boxes(record.findings)
+
+
+def heading(record: Record) -> list[Part]:
+    return [*_facts(record), *findings(record), *_remarks(record)]
 
 
 def _arrays(record: Record) -> list[Part]:
@@ -60,112 +68,24 @@ def _arrays(record: Record) -> list[Part]:
     return parts
 
 
-def _cells(group: Sequence[Collective], seconds: dict[int, float | None] | None) -> list[str]:
-    largest = max(group, key=lambda collective: collective.total_bytes)
-    moved = movement.moved(largest)
-    sent = format_bytes(largest.bytes_sent) + movement.times(largest)
-    if len(group) > 1:
-        moved += f" +{len(group) - 1} more"
-        sent = _total(group)
-    why = [
-        "written" if largest.written else "by JAX" if largest.inserted else "by the compiler",
-        "backward" if largest.backward else "",
-        largest.remark,
-    ]
-    cells = [movement.operation(largest), moved, sent]
-    if seconds is not None:
-        known = [
-            (seconds[id(c)] or 0) * (c.count or 1) for c in group if seconds[id(c)] is not None
-        ]
-        cells.append(format_seconds(sum(known) if known else None))
-    return [*cells, ", ".join(filter(None, why))]
-
-
-def _total(collectives: Sequence[Collective]) -> str:
-    total = sum(collective.total_bytes for collective in collectives)
-    if all(collective.is_exact for collective in collectives):
-        return format_bytes(total)
-    return f"at least {format_bytes(total)}" if total else "unknown"
-
-
-def communication(record: Record, most: int | None = _MOST_COMMUNICATION_ROWS) -> list[Part]:
-    """The source, with its communication beside each line."""
-    if not record.collectives:
-        return [
-            Paragraph("No communication." if record.compiled else "The communication is unknown.")
-        ]
-    alike = defaultdict(list)
-    for number, c in enumerate(record.collectives):
-        alike[
-            c.source.file, c.source.line, c.kind, c.axes, c.written, c.backward, most or number
-        ].append(c)
-    groups = sorted(alike.values(), key=lambda group: -sum(c.total_bytes for c in group))
-    kept = set(map(id, groups[:most]))
-    by_line: dict[tuple[str, int], list[list[Collective]]] = defaultdict(list)
-    if 0 < len(record.lines) <= _MOST_LINES_QUOTED:
-        by_line.update(
-            {
-                ("", n): []
-                for n, text in enumerate(record.lines, 1)
-                if n > 1 and text.split("#")[0].strip()
-            }
-        )
-    for group in alike.values():
-        if id(group) in kept:
-            by_line[group[0].source.file, group[0].source.line or 0].append(group)
-    estimate = record.estimate
-    seconds = (
-        {id(c): time for c, time in zip(record.collectives, estimate.each)} if estimate else None
-    )
-    header = [
-        "line",
-        "code",
-        "communication",
-        "array → block",
-        "sent per device",
-        *(["estimated"] if estimate else []),
-        "",
-    ]
-    rows, captions, sent = [], [], []
-    for (file, line), on_line in sorted(by_line.items()):
-        text = record.lines[line - 1] if record.lines and line else on_line[0][0].source.text
-        place = [f"{file}:{line}" if file else str(line or "?"), shortened(text.rstrip(), 48)]
-        for cells in [_cells(group, seconds) for group in on_line] or [[""] * (len(header) - 2)]:
-            rows.append(place + cells)
-            captions.append(place[0] and f"{place[0]}  {shortened(text.rstrip(), 100)}")
-            place = ["", ""]
-        sent += [sum(c.total_bytes for c in group) for group in on_line] or [0]
-    shares = [amount / (max(sent) or 1) for amount in sent] if len(kept) > 1 else []
-    table = Table(header, rows, captions=captions, bars=(header.index("sent per device"), shares))
-    by_axes = defaultdict(list)
-    for collective in record.collectives:
-        by_axes[collective.axes].append(collective)
-    totals = "; ".join(
-        f"{format_axes(a) if a else 'no named axis'}: {_total(cs)}"
-        for a, cs in sorted(by_axes.items())
-    )
-    rest = sum(map(len, groups[most:])) if most else 0
-    note = f" (with {plural(rest, 'smaller collective')} not listed)" if rest else ""
-    return [table, Paragraph(totals + note, lead="Sent per device, by mesh axis:")]
-
-
 def _charts(record: Record) -> list[Part]:
     charts = [*course_chart(record), *time_chart(record)]
     return [Row(charts)] if charts else []
 
 
 def _shows_memory(record: Record) -> bool:
-    return not record.ran or record.estimate is not None
+    is_planned = not record.ran or record.estimate is not None
+    return is_planned and not overview.has_many_arrays(record)
 
 
 def _section(what: str, write: Callable[[Record], list[Part]], record: Record) -> list[Part]:
     return contained(what, lambda: write(record), lambda apology: [apology])
 
 
-def body(record: Record) -> list[Part]:
+def _body(record: Record) -> list[Part]:
     return [
         *_section("its arrays", _arrays, record),
-        *_section("its communication", communication, record),
+        *_section("its communication", by_line, record),
         *_section("its estimate", estimate_lines, record),
         *(_section("its memory", memory_line, record) if _shows_memory(record) else []),
         *(_section("its charts", _charts, record) if _shows_memory(record) else []),
@@ -186,34 +106,48 @@ def _first_diagram(record: Record) -> list[Part]:
     return shown
 
 
-def answer(record: Record) -> list[Part]:
-    """What fits one screen."""
-    return [
-        *_section("its findings", heading, record),
-        *_section("its exchange", _first_diagram, record),
-        *body(record),
+class Answer(NamedTuple):
+    """What a still shows. A live report has controls between these parts, or in their place."""
+
+    top: list[Part]
+    middle: list[Part]
+    end: list[Part]
+
+    @property
+    def parts(self) -> list[Part]:
+        return [*self.top, *self.middle, *self.end]
+
+
+def answer(record: Record) -> Answer:
+    """A model's findings follow its first screen."""
+    exchange = _section("its exchange", _first_diagram, record)
+    if not overview.has_many_arrays(record):
+        return Answer(_section("its findings", heading, record), exchange, _body(record))
+    top = [
+        *_section("its verdict", overview.verdict, record),
+        *_section("its facts", _facts, record),
+        *_section("its charts", overview.charts, record),
+        *_section("its map", overview.map_of_model, record),
     ]
+    middle = [*_section("its communication", overview.costliest, record), *_remarks(record)]
+    return Answer(top, middle, [*exchange, *_section("its findings", findings, record)])
 
 
-def steps(record: Record) -> list[Value]:
-    return [value for value in record.values if value.role != "input"] if record.lines else []
-
-
-def _other_diagrams(record: Record) -> list[Part]:
+def _other_diagrams(record: Record, most: int | None = _MOST_EXCHANGES_PRINTED - 1) -> list[Part]:
     first = first_exchange(record)
     others = [e for n, e in enumerate(record.exchanges) if n != first]
-    shown = others[: _MOST_EXCHANGES_PRINTED - 1]
-    return [part for exchange in shown for part in ExchangeView(exchange).document()]
+    return [part for exchange in others[:most] for part in ExchangeView(exchange).document()]
 
 
 def _line_by_line(record: Record) -> list[Part]:
-    if not record.with_role("intermediate"):
+    if not (record.lines and record.with_role("intermediate")):
         return []
-    values = steps(record)
-    rows = [[str(v.line), v.name, arrays.summary(v)] for v in values[: arrays.MOST_ROWS]]
-    if rest := len(values) - len(rows):
-        rows.append(["", f"and {rest} more", ""])
-    return [Paragraph("Line by line", "heading"), Table((), rows)]
+    return [Paragraph("Line by line", "heading"), *lines.step_table(record)]
+
+
+def _activations(record: Record) -> list[Part]:
+    table = lines.activation_table(record, _MOST_ACTIVATIONS_PRINTED)
+    return [Paragraph("Activations", "heading"), *table] if table else []
 
 
 def _rest_of_memory(record: Record) -> list[Part]:
@@ -221,13 +155,52 @@ def _rest_of_memory(record: Record) -> list[Part]:
     return [*chart, *largest_buffers(record, _MOST_BUFFERS_PRINTED)]
 
 
-def in_full(record: Record) -> list[Part]:
-    """The answer, then what the widget folds away."""
+def _arrays_of_model(record: Record) -> list[Part]:
+    ends = [value for value in record.values if value.role != "intermediate"]
+    return [Paragraph("Arrays", "heading"), *arrays.leaf_table(ends, _MOST_ARRAY_ROWS, roles=True)]
+
+
+def summaries(record: Record) -> list[Part]:
+    """For plain text: the largest items of what the widget folds away."""
+    is_model = overview.has_many_arrays(record)
     return [
-        *answer(record),
+        *(_section("its estimate", estimate_lines, record) if is_model else []),
         *_section("its evidence", evidence, record),
         *_section("its other exchanges", _other_diagrams, record),
+        *(_section("its arrays", _arrays_of_model, record) if is_model else []),
         *_section("its lines", _line_by_line, record),
+        *_section("its activations", _activations, record),
         *([] if _shows_memory(record) else _section("its memory", memory_line, record)),
         *_section("its buffers", _rest_of_memory, record),
     ]
+
+
+def time_page(record: Record) -> list[Part]:
+    return [*estimate_lines(record), *time_chart(record)]
+
+
+def _each_array(record: Record) -> list[Part]:
+    ends = [value for value in record.values if value.role != "intermediate"]
+    return arrays.leaf_table(ends, None, roles=True, picks=overview.picks(record)) if ends else []
+
+
+def _each_buffer(record: Record) -> list[Part]:
+    return [*memory_line(record), *course_chart(record), *largest_buffers(record, None)]
+
+
+def folds(record: Record) -> list[Part]:
+    """Every detail."""
+    is_model = overview.has_many_arrays(record)
+    details: dict[str, Callable[[Record], list[Part]]] = {
+        "Time": time_page if is_model else lambda _: [],
+        "Arrays": _each_array,
+        "Activations": partial(lines.activation_table, shown=None),
+        "Line by line": partial(lines.step_table, shown=None),
+        "Communication by scope": partial(by_scope, with_code=True),
+        "Each collective": each_collective,
+        "Other exchanges": partial(_other_diagrams, most=None),
+        "Memory": _each_buffer,
+        "Plain JAX": lambda record: [Paragraph(record.code, "code")] if record.code else [],
+    }
+    written = ((title, _section(title.lower(), write, record)) for title, write in details.items())
+    return [Fold(title, parts) for title, parts in written if parts]

@@ -5,7 +5,16 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Sequence
 
-from shardbook.views.render.document import Document, Drawing, Notice, Part, Row, Table, rendered
+from shardbook.views.render.document import (
+    Document,
+    Drawing,
+    Fold,
+    Notice,
+    Part,
+    Row,
+    Table,
+    rendered,
+)
 from shardbook.views.render.scene import ACCENT, FAULT, INK, MUTED, Box, Label, Rects, Scene
 
 _PAGE_WIDTH = 1040
@@ -39,7 +48,12 @@ def _scene(part: Part) -> Scene:
     if isinstance(part, Drawing):
         return part.scene
     if isinstance(part, Table):
-        return _table_scene(part)
+        scene = _table_scene(part.head)
+        if part.is_long:
+            scene.place(_lines_scene([part.rest], opacity=MUTED), 0, scene.height)
+        return scene
+    if isinstance(part, Fold):
+        return Scene()
     if isinstance(part, Notice):
         return _scene(part.flat)
     scene = Scene()
@@ -66,5 +80,5 @@ def _scene(part: Part) -> Scene:
 def to_scene(document: Document) -> Scene:
     page = Scene()
     for scene in rendered(document, _scene):
-        page.place(scene, 0, page.height + 8 if page.parts else page.height)
+        page.place(scene, 0, page.height + 8 if page.parts and scene.height else page.height)
     return page

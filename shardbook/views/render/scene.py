@@ -19,6 +19,7 @@ INK = "currentColor"
 ON_COLOUR = "#111111"
 FAULT = "#E8262F"
 ACCENT = "#3B82D6"
+GREY = "#999999"
 MUTED = 0.7
 FONT = "DejaVu Sans Mono"
 _ADVANCE = 0.605
@@ -113,6 +114,8 @@ class Hotspot(NamedTuple):
     area: Box | Band
     tip: str
     marks: Sequence[Box] = ()
+    pick: str = ""
+    """What a click on it chooses."""
 
 
 @dataclass

@@ -83,9 +83,11 @@ def _shape(item: Rects | Band) -> str:
 
 
 def _hotspot(spot: Hotspot) -> str:
-    area, tip, marks = spot
+    area, tip, marks, pick = spot
     path = _band(area) if isinstance(area, Band) else _box(area)
     hot = f'<path class="sb-hot" d="{path}"><title>{escape(tip)}</title></path>'
+    if pick:
+        return f'<a href="#sb-{pick}" data-pick="{pick}" tabindex="-1">{hot}</a>'
     if not marks:
         return hot
     return (

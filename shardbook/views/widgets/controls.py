@@ -13,7 +13,7 @@ from shardbook.analysis.choices import Axes, SpecRules
 from shardbook.model.layout import Spec
 from shardbook.model.units import format_axes
 from shardbook.views.render.as_html import to_html
-from shardbook.views.render.document import Document, Paragraph
+from shardbook.views.render.document import Document, Paragraph, Part, Table
 
 T = TypeVar("T")
 Widget = Any
@@ -29,6 +29,29 @@ def column(*children: Widget) -> Widget:
 
 def page(document: Document = ()) -> Widget:
     return widgets.HTML(to_html(document))
+
+
+def _on_demand(table: Table) -> Widget:
+    def toggled() -> None:
+        repaint(view, lambda: [table.tail] if button.value else [])
+        show(view, button.value)
+
+    view, button = page(), widgets.ToggleButton(description=table.rest).add_class("sb-more")
+    show(view, False)
+    return column(on_change(button, toggled), view)
+
+
+def unfolding(document: Document) -> Widget:
+    """A page that sends the browser the rest of a long table only when that is opened."""
+    children, plain = [], list[Part]()
+    for part in document:
+        if isinstance(part, Table) and part.is_long:
+            children += [page([*plain, part.head]), _on_demand(part)]
+            plain = []
+        else:
+            plain.append(part)
+    children += [page(plain)] if plain or not children else []
+    return column(*children) if children[1:] else children[0]
 
 
 def show(widget: Widget, visible: bool) -> None:
@@ -190,3 +213,9 @@ def close(widget: Widget) -> None:
             close(part)
     widget.unobserve_all("value")
     widget.close()
+
+
+def replace_children(box: Widget, *children: Widget) -> None:
+    old, box.children = box.children, children
+    for child in old:
+        close(child)

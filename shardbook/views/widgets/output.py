@@ -20,9 +20,10 @@ from pathlib import Path
 from typing import Any
 
 from shardbook.model.observations import Observation
+from shardbook.views.render.as_html import stylesheet
 from shardbook.views.render.as_scene import to_scene
 from shardbook.views.render.document import Document, contained, to_text
-from shardbook.views.render.svg import HOVER_STYLE, escape, to_svg
+from shardbook.views.render.svg import escape, to_svg
 
 MOST_LIVE = 48
 """Older widgets are closed, and their stills appear in their place."""
@@ -38,6 +39,17 @@ _KEEP_CONTROL_KEYS = (
     "if (e.target.matches?.('.sb-live :is(select, .widget-slider *)'))"
     "e.target.toggleAttribute('data-lm-suppress-shortcuts', !forJupyter) };"
     "window.addEventListener('keydown', window.shardbookKeys, true)"
+)
+# An HTML widget cannot tell the kernel of a click, so the click is typed into a hidden field.
+_PASS_ON_PICKS = (
+    "window.shardbookPicks ??= e => {"
+    "const link = e.target.closest?.('.sb-live [data-pick]'); if (!link) return;"
+    "e.preventDefault(); e.stopPropagation();"
+    "const field = link.closest('.sb-picks')?.querySelector('.sb-picked input');"
+    "if (!field) return;"
+    "field.value = field.value == link.dataset.pick ? '' : link.dataset.pick;"
+    "field.dispatchEvent(new Event('input', {bubbles: true})) };"
+    "window.addEventListener('click', window.shardbookPicks, true)"
 )
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 _SECONDS_BEFORE_PROGRESS = 1.5
@@ -55,7 +67,7 @@ def is_notebook() -> bool:
 
 @cache
 def _stylesheet() -> str:
-    return Path(__file__).with_name("style.css").read_text(encoding="utf-8") + HOVER_STYLE
+    return Path(__file__).with_name("style.css").read_text(encoding="utf-8") + stylesheet()
 
 
 def _this_run() -> tuple[str | None, str | None]:
@@ -87,13 +99,13 @@ def publish(still: Document, text: str, live: Callable[[], Any] | None = None) -
     _retire(controls)
     tag = f"sb-{uuid.uuid4().hex[:10]}"
     style = ipywidgets.HTML(
-        f'<style onload="{escape(_KEEP_CONTROL_KEYS)}">'
+        f'<style onload="{escape(_KEEP_CONTROL_KEYS)};{escape(_PASS_ON_PICKS)}">'
         f"{_stylesheet()}.{tag}{{display:none}}</style>",
         layout={"display": "none"},
     )
     shown = contained(
         "its controls",
-        live or (lambda: controls.page(still)),
+        live or (lambda: controls.unfolding(still)),
         lambda apology: controls.page([*still, apology]),
     )
     widget = controls.column(style, shown).add_class("sb-live")

@@ -1,4 +1,4 @@
-"""Controls that plan a cell again with other specs or another mesh shape."""
+"""Controls that plan a cell or a function again with other specs or another mesh shape."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from typing import NamedTuple
 import ipywidgets as widgets
 
 from shardbook.analysis.choices import SpecRules, factorisations
+from shardbook.analysis.folding import Folded, bytes_per_device, chosen_together
 from shardbook.model.layout import Spec
-from shardbook.model.notation import array_type
+from shardbook.model.notation import array_type, short_name
 from shardbook.model.record import Record, Value
 from shardbook.views.drawings.blocks import block_shape
 from shardbook.views.pages import report
@@ -26,15 +27,16 @@ from shardbook.views.widgets.controls import (
     page,
     repaint,
     row,
+    show,
 )
 
 Key = tuple[str, str]
 """An array's role and name."""
 Changes = Mapping[Key, Spec]
 Planner = Callable[[tuple[int, ...], Changes], tuple[str, Callable[[], Record]]]
-"""Gives the magic line for a choice, and a function that compiles it."""
+"""Gives the code for a choice, such as a magic line, and a function that compiles it."""
 _MOST_ROWS = 6
-_HINT = Paragraph("Change a spec or the mesh. Your variables stay as they are.", "muted")
+_HINT = Paragraph("Choose something else above. Your variables stay as they are.", "muted")
 _WAY_OUT = Paragraph(
     "The specs must also suit the body. Change the others to match, or reset.", "muted"
 )
@@ -46,19 +48,33 @@ class _Plan(NamedTuple):
     picture: Document
 
 
+def _label(group: Folded[Value]) -> str:
+    value, count = group.first, len(group.items)
+    text = f"{value.role} {short_name(group.name, 44)} {array_type(value.dtype, value.shape)}"
+    return text + (f", {count} arrays" if count > 1 else "")
+
+
 class WhatIf:
     def __init__(
-        self, original: Record, values: Sequence[Value], manual: Sequence[str], planner: Planner
+        self,
+        original: Record,
+        values: Sequence[Value],
+        planner: Planner,
+        manual: Sequence[str] = (),
+        *,
+        keeps_mesh: bool = False,
     ) -> None:
         self._original, self._manual, self._planner = original, manual, planner
+        self._keeps_mesh = keeps_mesh
         self._values = {(value.role, value.name): value for value in values}
         self._changes: dict[Key, Spec] = {}
-        self._latest = original
+        self._latest: dict[Key, Value] = {}
         self._plan = lru_cache(maxsize=128)(self._compile)
         self._mesh: Choice[tuple[int, ...]] = Choice(
             "Mesh", [("", original.mesh.sizes)], self._update
         )
-        self._pickers: list[tuple[Callable[[], Key], SpecPicker]] = []
+        show(self._mesh.widget, not keeps_mesh)
+        self._pickers: list[tuple[Callable[[], list[Key]], SpecPicker]] = []
         self._status, self._figures = widgets.HTML(), page()
         self._view = page([_HINT]).add_class("sb-copy")
         reset = widgets.Button(description="Reset").add_class("sb-tab")
@@ -72,8 +88,11 @@ class WhatIf:
     def _spec_rows(self) -> list[Widget]:
         keys = list(self._values)
         if len(keys) > _MOST_ROWS:
-            chooser = Choice("Array", [(" ".join(key), key) for key in keys], self._offer)
-            return [row(chooser.widget, self._picker(lambda: chooser.value))]
+            groups = chosen_together(list(self._values.values()))
+            groups.sort(key=lambda x: (x.first.role != "input", -bytes_per_device(x.items)))
+            options = [(_label(x), [(v.role, v.name) for v in x.items]) for x in groups]
+            chooser = Choice("Array", options, self._offer)
+            return [row(chooser.widget), self._picker(lambda: chooser.value)]
         captions = [
             Paragraph(f"{v.role} {array_type(v.dtype, v.shape)}", lead=shortened(v.name, 24))
             for v in self._values.values()
@@ -83,21 +102,20 @@ class WhatIf:
         for key, caption in zip(keys, captions):
             name = page([caption])
             name.layout.width = f"{longest + 3}ch"
-            rows.append(row(name, self._picker(lambda key=key: key)))  # type: ignore[misc]
+            rows.append(row(name, self._picker(lambda key=key: [key])))  # type: ignore[misc]
         return rows
 
-    def _picker(self, key: Callable[[], Key]) -> Widget:
+    def _picker(self, keys: Callable[[], list[Key]]) -> Widget:
         def changed() -> None:
-            self._changes[key()] = picker.spec
+            self._changes.update(dict.fromkeys(keys(), picker.spec))
             self._update()
 
         picker = SpecPicker(changed)
-        self._pickers.append((key, picker))
+        self._pickers.append((keys, picker))
         return picker.widget
 
     def _value(self, key: Key) -> Value:
-        planned = (v for v in self._latest.values if (v.role, v.name) == key and v.layout)
-        return next(planned, self._values[key])
+        return self._latest.get(key, self._values[key])
 
     def _spec(self, key: Key) -> Spec:
         layout = self._value(key).layout
@@ -118,18 +136,21 @@ class WhatIf:
             for key, value in self._values.items()
             if value.role == "input" or value.requested or key in self._changes
         ]
+        others = (
+            [current] if self._keeps_mesh else factorisations(len(mesh.devices), len(mesh.axes))
+        )
         shapes = [
             sizes
-            for sizes in factorisations(len(mesh.devices), len(mesh.axes))
+            for sizes in others
             if sizes == current or all(self._rules(k, sizes).fits(self._spec(k)) for k in binding)
         ]
         self._mesh.offer(
             [(" ".join(f"{a}={n}" for a, n in zip(mesh.axes, s)), s) for s in shapes], current
         )
-        for key, picker in self._pickers:
-            picker.offer(self._rules(key(), current), self._spec(key()))
+        for keys, picker in self._pickers:
+            picker.offer(self._rules(keys()[0], current), self._spec(keys()[0]))
 
-    def _compile(self, sizes: tuple[int, ...], changes: frozenset[tuple[Key, Spec]]) -> _Plan:
+    def _compile(self, sizes: tuple[int, ...], changes: tuple[tuple[Key, Spec], ...]) -> _Plan:
         line, plan = self._planner(sizes, dict(changes))
         to_copy = Paragraph(line, "code")
         with busy(self._status, "Compiling"):
@@ -141,12 +162,13 @@ class WhatIf:
                 )
                 return _Plan(None, [], [to_copy, why, _WAY_OUT])
         figures = [changes_table(self._original, record)]
-        return _Plan(record, figures, [to_copy, *report.answer(record)])
+        return _Plan(record, figures, [to_copy, *report.answer(record).parts])
 
     def _update(self) -> None:
         def picture() -> Document:
-            plan = self._plan(self._mesh.value, frozenset(self._changes.items()))
-            self._latest = plan.record or self._latest
+            plan = self._plan(self._mesh.value, tuple(sorted(self._changes.items())))
+            if plan.record:
+                self._latest = {(v.role, v.name): v for v in plan.record.values if v.layout}
             repaint(self._figures, lambda: plan.figures)
             return plan.picture
 
@@ -155,7 +177,7 @@ class WhatIf:
 
     def _reset(self) -> None:
         sizes = self._original.mesh.sizes
-        self._changes, self._latest = {}, self._original
+        self._changes, self._latest = {}, {}
         self._mesh.offer([("", sizes)], sizes)
         repaint(self._figures, list)
         repaint(self._view, lambda: [_HINT])

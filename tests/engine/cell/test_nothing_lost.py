@@ -47,7 +47,7 @@ def test_a_failing_rule_costs_its_findings(nb, monkeypatch, contained_faults, co
 
 
 @pytest.mark.parametrize(
-    "view", ["heading", "_arrays", "communication", "estimate_lines", "_rest_of_memory"]
+    "view", ["heading", "_arrays", "by_line", "estimate_lines", "_rest_of_memory"]
 )
 def test_a_failing_section_leaves_the_others(nb, monkeypatch, contained_faults, view):
     monkeypatch.setattr(f"shardbook.views.pages.report.{view}", fail)
@@ -83,7 +83,7 @@ def test_a_failing_panel_says_so(nb, monkeypatch, contained_faults, tab, name):
         "api.cells.Replanner",
         "api.sightings.flush",
         "views.pages.report.answer",
-        "views.pages.report.in_full",
+        "views.pages.report.summaries",
         "views.widgets.panels.report_widget",
         "views.widgets.output.publish",
     ],

@@ -20,6 +20,7 @@ from jax.interpreters import mlir
 from support import arange, put
 
 from shardbook.engine.interop import internals, jaxprs, kernels, versions
+from shardbook.engine.reflect import syntax
 
 
 def equations(function, *args):
@@ -225,7 +226,7 @@ def test_frames_end_where_the_trace_began():
 
     equation = only("sin", outer, 1.0)
     here = [(c, at) for c, at in internals.frames(equation) if c.co_filename == __file__]
-    assert [(c.co_name, internals.line_at(equation, c, at)) for c, at in here] == [
+    assert [(c.co_name, syntax.expression_at(c, at).source.line) for c, at in here] == [
         (function.__name__, inspect.getsourcelines(function)[1] + 1) for function in (inner, outer)
     ]
 

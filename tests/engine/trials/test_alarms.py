@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import models
 import numpy as np
 import pytest
 from jax import P, lax
@@ -133,3 +134,8 @@ def test_a_collective_under_a_cond_in_a_counted_loop(mesh):
 def test_a_sum_is_not_state(mesh):
     mask, scores = put(arange(8, 8), mesh), put(arange(8, 8), mesh, "x")
     assert explain(lambda mask, scores: mask + scores, mask, scores).findings == []
+
+
+def test_the_gradient_of_a_whole_bias_beside_a_split_kernel(bare_nb):
+    report = bare_nb.run(models.SHAPED, models.LINEN, "shardbook.explain(step, *args)")
+    assert loud(report) == [] and "has no way" not in report.text()

@@ -23,6 +23,17 @@ from shardbook.model.record import Collective
 from shardbook.model.source import Expression
 
 _NOT_SPLIT_BY_XLA = dimensions.ON_MATRICES | {"fft", "top_k", "approx_top_k"}
+_BY_ELEMENT = (
+    "add",
+    "add_any",
+    "sub",
+    "mul",
+    "div",
+    "max",
+    "min",
+    "select_n",
+    "convert_element_type",
+)
 _LOOKUPS = ("gather", "dynamic_slice")
 
 
@@ -119,6 +130,8 @@ class ForcedMoves:
         }
         if is_matmul or (len(rivals) > 1 and not across and _has(equation, _LOOKUPS)):
             return replace(seen, cause="matmul")
+        if site.primitive in _BY_ELEMENT:
+            return replace(seen, cause="elementwise")
         changes: list[Change] = []
         if across:
             seen = replace(seen, cause="loop" if is_sliced else "operation", dim=across[0][1])
@@ -146,14 +159,14 @@ class ForcedMoves:
                 continue
             if (number := origins.best(marks[other] & same_input)) is not None:
                 yield origins.all[number].given(spec[dim])
-            place = maker and constraints.place_for(origins.expressions, maker, variable)
+            place = maker and constraints.place_for(origins.program.expressions, maker, variable)
             if place and place[1] is variable and not self._mesh.explicit:
                 yield Constrain(place[0], (wanted,))
             return
 
     def _per_block(self, site: Site) -> Iterator[PerBlock]:
         """The innermost call around the site that could take blocks in place of arrays."""
-        expressions = self._origins.expressions
+        expressions = self._origins.program.expressions
         for outer in site.lineage():
             for expression in editable(outer):
                 node, runs = syntax.node_of(expression), expressions.runs(expression)
@@ -174,10 +187,10 @@ class ForcedMoves:
 
     def _on_blocks(self, at: Expression | None, run: Run, call: ast.Call) -> PerBlock | None:
         origins = self._origins
-        operands = origins.expressions.operands(run)
+        operands = origins.program.expressions.operands(run)
         specs = list(map(origins.inherited, operands))
         split = {v: spec for v, spec in zip(operands, specs) if axes_in(spec)}
-        results = {origins.inherited(v) for _, v in origins.expressions.results(run)}
+        results = {origins.inherited(v) for _, v in origins.program.expressions.results(run)}
         equations = [site.equation for site in run]
         dims = ((v, dim) for v, spec in split.items() for dim, axes in enumerate(spec) if axes)
         if len(results) != 1 or not split or any(_works_across(equations, *pair) for pair in dims):

@@ -51,7 +51,7 @@ def _steps(before: Spec, after: Spec) -> Iterator[Spec]:
 
 def _changes(origins: Origins, constraint: Site, before: Spec, after: Spec) -> Iterator[Change]:
     (operand,), mesh = constraint.equation.invars, origins.mesh
-    if at := constraints.written_at(origins.expressions, constraint):
+    if at := constraints.written_at(origins.program.expressions, constraint):
         steps = [step for step in _steps(before, after) if divides(step, shape_of(operand), mesh)]
         yield from (Constrain(at, (step, after), replaces=True) for step in steps[:2] or [before])
     moved = [x for x in origins.claims(operand) if x[0] not in after[x[1]]]

@@ -215,7 +215,7 @@ class MissingSplits:
         )
 
     def _restoring(self, loss: _Loss, axes: Sequence[str]) -> Constrain | None:
-        expressions = self._origins.expressions
+        expressions = self._origins.program.expressions
         if set(axes) & set(self._mesh.explicit):
             return None
         if loss.is_asked:
@@ -243,7 +243,7 @@ class MissingSplits:
             number = origins.best(marks[dim])
             if number is not None and not set(axes) & set(axes_in(origins.all[number].spec)):
                 changes.append(origins.all[number].given(axes))
-            elif place := constraints.place_for(origins.expressions, site, result):
+            elif place := constraints.place_for(origins.program.expressions, site, result):
                 is_typed = set(axes) & set(self._mesh.explicit)
                 if place[1] is result and not is_typed:
                     changes.append(Constrain(place[0], (with_axes(spec, dim, axes),)))

@@ -11,7 +11,6 @@ from shardbook.engine.interop import dimensions, jaxprs
 from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import Marks, bits, shape_of, union
 from shardbook.engine.read.useful_work import own_flops
-from shardbook.engine.trace.expressions import Expressions
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trace.sites import Site
 from shardbook.model.changes import Respec
@@ -72,12 +71,8 @@ class Origins:
         known = jaxprs.is_variable(atom) and self._marks.get(atom)
         return known or (0,) * len(shape_of(atom))
 
-    @cached_property
-    def expressions(self) -> Expressions:
-        return Expressions(self.program.sites)
-
     def name_of(self, site: Site | None, *variables: Var) -> str:
-        called = map(self.expressions.called, variables)
+        called = map(self.program.expressions.called, variables)
         return self.program.name_of(site, *variables) or next(filter(None, called), "")
 
     @cached_property
