@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping
 from typing import TypeVar
 
 T = TypeVar("T", bound=Hashable)
-_Reversed = Sequence[tuple[list[str], T]]
+Steps = tuple[str, ...]
+"""A path below its variable. Each step has its own punctuation, as ``.kernel`` or ``[0]``."""
 
 
-def _below(ending: str, leaves: _Reversed[T], inherited: list[T]) -> Iterator[tuple[str, T]]:
-    counts = Counter(choice for _, choice in leaves)
-    usual = max(counts, key=lambda choice: (counts[choice], [choice] == inherited))
-    longer = defaultdict(list)
-    for keys, choice in leaves if len(counts) > 1 else ():
-        # Only the whole of a path starts without a dot.
-        longer[("." if keys[1:] else "") + keys[0] if keys else ""].append((keys[1:], choice))
-    for key, each in longer.items():
-        yield from _below(key + ending, each, [usual]) if key else ()
+def _below(ending: str, leaves: Mapping[Steps, T], inherited: list[T]) -> Iterator[tuple[str, T]]:
+    counts = Counter(leaves.values())
+    # No longer ending could single out a path that is this ending.
+    usual = leaves.get((), max(counts, key=lambda choice: (counts[choice], [choice] == inherited)))
+    longer: dict[str, dict[Steps, T]] = defaultdict(dict)
+    for steps, choice in leaves.items() if len(counts) > 1 else ():
+        if steps:
+            longer[steps[-1]][steps[:-1]] = choice
+    for step, each in longer.items():
+        yield from _below(step + ending, each, [usual])
     if [usual] != inherited:
         yield ending, usual
 
 
-def rules_for(choices: Mapping[str, T]) -> dict[str, T]:
-    """From dotted paths to endings. The first ending that a path has gives its choice."""
-    return dict(
-        _below("", [(path.split(".")[::-1], choice) for path, choice in choices.items()], [])
-    )
+def rules_for(choices: Mapping[Steps, T]) -> dict[str, T]:
+    """The first ending that a path has gives its choice."""
+    return dict(_below("", choices, []))

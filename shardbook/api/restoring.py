@@ -18,7 +18,7 @@ from shardbook.model.fields import Fields
 from shardbook.model.hardware import Breakdown, Estimate, Hardware, SavedEstimate, Target
 from shardbook.model.layout import Layout, Tiling, axes_in
 from shardbook.model.mesh import MeshInfo
-from shardbook.model.notation import itemsize_of
+from shardbook.model.notation import itemsize_of, placement
 from shardbook.model.record import (
     CATEGORIES,
     Activation,
@@ -80,6 +80,9 @@ def _layout(saved: Fields, mesh: MeshInfo, unplaced: Layout) -> Layout | None:
     if tiling and spec is None:
         devices = tuple(mesh.devices[place] for place in tiling.devices)
         return replace(unplaced, mesh=mesh, unnamed=Tiling(tiling.counts, devices))
+    alone = replace(unplaced, mesh=mesh, unnamed=Tiling((1,) * len(unplaced.shape), mesh.devices))
+    if len(mesh.devices) == 1 and placement(alone) == said:
+        return alone
     is_whole = _shape(saved, "shard_shape") == unplaced.shape
     return replace(unplaced, whereabouts=said or "not on the mesh") if is_whole else None
 

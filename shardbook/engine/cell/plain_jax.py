@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import io
 import tokenize
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from shardbook.engine.cell import snippets
 from shardbook.engine.cell.binding import BoundCell
 from shardbook.engine.cell.body import LAST
 from shardbook.engine.cell.outputs import Results
-from shardbook.engine.cell.spec_code import Code, SpecCode, is_plain
+from shardbook.engine.cell.spec_code import SpecCode, is_plain
 from shardbook.engine.interop import layouts, specs
 from shardbook.engine.interop.trees import Leaf, Skeleton
 from shardbook.engine.reflect import bytecode
@@ -86,7 +85,8 @@ class _Writer:
             results.skeleton,
         )
         self._outputs = list(zip(results.leaves, results.specs))
-        self._code = SpecCode(self._given, self._arguments, self._unique)
+        has_refs = any(layouts.is_ref(leaf.value) for leaf in leaves)
+        self._code = SpecCode(self._given, self._arguments, self._unique, has_refs=has_refs)
         self._python = [name for name in results.python if name != LAST]
         self._unsorted = [x for x in self._given.nodes if x.order and x.variable in self._arguments]
         self._changed = {x.variable for x in self._returned.nodes if x.identity in results.homes}
@@ -109,8 +109,7 @@ class _Writer:
             and not any(id(home) in held for home in results.homes.values())
             and _passes_through_jit(self._given)
             and _passes_through_jit(self._returned)
-            and all(x.kind is dict and self._given.roots[x.variable] is x for x in self._unsorted)
-            and all(_is_literal(x.order) for x in self._unsorted)
+            and all(x.kind is dict for x in self._unsorted)
             and all(_is_literal(results.python[name]) for name in self._python)
             and all(self._is_spelled_out(name) for name in self._returned.roots)
         )
@@ -149,12 +148,12 @@ class _Writer:
     def _each(
         self, pairs: Sequence[tuple[Leaf, Any]], skeleton: Skeleton, spell: Spell
     ) -> list[str]:
-        if self._by_name:
-            return [self._code.literal("specs", {x.name: Code(spell(spec)) for x, spec in pairs})]
-        return [
-            self._code.tree(skeleton, [leaf for leaf, _ in own], [spell(spec) for _, spec in own])
+        write = self._code.by_name if self._by_name else self._code.tree
+        each = [
+            write(skeleton, [leaf for leaf, _ in own], [spell(spec) for _, spec in own])
             for own in grouped(pairs, lambda pair: pair[0].variable)
         ]
+        return [" | ".join(each) or "{}"] if self._by_name else each
 
     def _for_outputs(self, spell: Spell) -> str:
         each = self._each(self._outputs, self._returned, spell)
@@ -203,13 +202,17 @@ class _Writer:
                 for name, own in self._parameters.items()
             ]
             kept = ", ".join(f"{name!r}: {self._variable(name)}" for name in leaving)
-            end = [f"{self._left}.update({{{kept}}})", f"return {self._gathered(self._outputs)}"]
+            end = [
+                f"{self._left}.update({{{kept}}})",
+                f"return {self._gathered(self._outputs, self._returned)}",
+            ]
         else:
             start += [f"{name} = {own}" for name, own in self._parameters.items() if own != name]
-            start += [
-                f"{x.variable} = {{k: {x.variable}[k] for k in {x.order!r}}}  # jit sorts them."
-                for x in self._unsorted
-            ]
+            for name in dict.fromkeys(node.variable for node in self._unsorted):
+                self._code.needs(snippets.IN_ORDER)
+                like = self._unique(f"{name}_order")
+                rebound.append(f"{like}={name}")
+                start.append(f"{name} = in_order({name}, {like})")
             end = [f"return {', '.join(map(self._variable, self._returned.roots)) or '()'}"]
         return [
             f"def {self._function}({', '.join(parameters + rebound)}):",
@@ -222,15 +225,10 @@ class _Writer:
         in_place = ", in_place=True" if name in self._changed else ""
         return f"with_arrays({tree}, {name!r}, {self._arrays}, {made}{in_place})"
 
-    def _gathered(self, pairs: Sequence[tuple[Leaf, Any]]) -> str:
-        names = defaultdict(list)
-        for leaf, _ in pairs:
-            names[leaf.variable].append(leaf.name)
-        listed = {
-            v: self._code.literal(f"{self._variable(v)}_arrays", own) for v, own in names.items()
-        }
-        calls = (f"arrays_of({self._variable(v)}, {v!r}, {own})" for v, own in listed.items())
-        return " | ".join(calls) or "{}"
+    def _gathered(self, pairs: Sequence[tuple[Leaf, Any]], skeleton: Skeleton) -> str:
+        variables = grouped([leaf for leaf, _ in pairs], lambda leaf: leaf.variable)
+        each = (self._code.arrays(skeleton, x, self._variable(x[0].variable)) for x in variables)
+        return " | ".join(each) or "{}"
 
     def _shard_map(self) -> list[str]:
         cell = self._bound.cell
@@ -253,7 +251,7 @@ class _Writer:
             not self._manual or bound.cell.manual
         )
         out_shardings = f", out_shardings={self._for_outputs(self._sharding)}" if asked else ""
-        sources = [self._gathered(inputs)] if self._by_name else self._arguments
+        sources = [self._gathered(inputs, self._given)] if self._by_name else self._arguments
         refs = {leaf.variable for leaf, _ in inputs if layouts.is_ref(leaf.value)}
         placed = [
             source if source in refs else f"jax.device_put({source}, {shardings})"

@@ -11,15 +11,6 @@ def one_level(tree):
     return jax.tree_util.tree_flatten_with_path(tree, lambda _: next(answers, True))
 
 
-def arrays_of(tree, path, names):
-    if path in names:
-        return {path: tree}
-    if not any(name.startswith((path + ".", path + "[")) for name in names):
-        return {}
-    parts = (arrays_of(x, path + jax.tree_util.keystr(k), names) for k, x in one_level(tree)[0])
-    return {name: array for part in parts for name, array in part.items()}
-
-
 def with_arrays(tree, path, arrays, made, in_place=False):
     if path in arrays:
         return arrays[path]
@@ -39,14 +30,39 @@ def with_arrays(tree, path, arrays, made, in_place=False):
     made[id(tree)] = tree, new if is_plain else built
     return made[id(tree)][1]
 """
+ARRAYS_OF = """\
+def arrays_of(tree, path, names):
+    if path in names:
+        return {path: tree}
+    if not any(name.startswith((path + ".", path + "[")) for name in names):
+        return {}
+    parts = (arrays_of(x, path + jax.tree_util.keystr(k), names) for k, x in one_level(tree)[0])
+    return {name: array for part in parts for name, array in part.items()}
+"""
+ALL_ARRAYS = """\
+def all_arrays(tree, name):
+    found = {name + jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(tree)}
+    return {key: x for key, x in found.items() if isinstance(x, jax.Array | np.ndarray)}
+"""
+FIRST_RULE = """\
+def first_rule(name, rules):
+    return next(choice for end, choice in rules.items() if name.endswith(end))
+"""
+BY_NAME = """\
+def by_name(tree, name, rules):
+    return {key: first_rule(key, rules) for key in all_arrays(tree, name)}
+"""
 BY_PATH = """\
-def by_path(tree, name, rules):
-    # Each leaf takes the first rule with which its path ends.
-    def rule(path, _):
-        dotted = name + "." + jax.tree_util.keystr(path, simple=True, separator=".")
-        return next(choice for end, choice in rules.items() if dotted.endswith(end))
+def by_path(tree, rules):
+    return jax.tree.map_with_path(lambda p, _: first_rule(jax.tree_util.keystr(p), rules), tree)
+"""
+IN_ORDER = """\
+def in_order(tree, like):
+    # jit sorts dicts.
+    def ordered(x, old):
+        return {key: in_order(x[key], old[key]) for key in old} if type(x) is dict else x
 
-    return jax.tree.map_with_path(rule, tree)
+    return jax.tree.map(ordered, tree, like, is_leaf=lambda x: type(x) is dict)
 """
 
 

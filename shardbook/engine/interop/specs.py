@@ -56,8 +56,8 @@ def plain_path(path: Path) -> tuple[str, ...]:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
-def dotted(leaf: Leaf) -> str:
-    return ".".join([leaf.variable, *plain_path(leaf.path)])
+def dotted_steps(leaf: Leaf) -> tuple[str, ...]:
+    return tuple(f".{part}" for key in plain_path(leaf.path) for part in key.split("."))
 
 
 def _are_rules(written: PyTree, leaves: Sequence[Leaf]) -> bool:
@@ -71,7 +71,7 @@ def _by_rules(name: str, leaves: Sequence[Leaf], rules: dict[Any, Any]) -> list[
     """Each leaf takes the first rule that matches its dotted path, with or without the variable."""
     start = rf"(?:{re.escape(name)}\.)?"
     patterns = {key: re.compile(start + re.escape(str(key)).replace(r"\*", ".*")) for key in rules}
-    paths = list(map(dotted, leaves))
+    paths = [name + "".join(dotted_steps(leaf)) for leaf in leaves]
     keys = [next((key for key in rules if patterns[key].fullmatch(path)), None) for path in paths]
     if None in keys:
         missing = some_of(path for path, key in zip(paths, keys) if key is None)

@@ -42,8 +42,8 @@ def _spelled(node: Any) -> str:
 def _shortest(leaves: Sequence[Leaf], chosen: Sequence[Spec]) -> str:
     """A small pytree is spelled out, and a large one has rules."""
     spelled = _spelled(_nested(leaves, chosen))
-    rules = rules_for({specs.dotted(leaf): trimmed(spec) for leaf, spec in zip(leaves, chosen)})
-    starred = {end if end[:1] not in "." else f"*{end}": spec for end, spec in rules.items()}
+    rules = rules_for({specs.dotted_steps(x): trimmed(spec) for x, spec in zip(leaves, chosen)})
+    starred = {f"*{end}": spec for end, spec in rules.items()}
     return spelled if len(spelled) <= _LONGEST_SPELLED else min(spelled, _spelled(starred), key=len)
 
 
