@@ -257,5 +257,7 @@ def test_a_sum_that_jax_inserted_is_not_written(nb):
         total = lax.psum(a, 'x')
     """)
     assert {c.line: c.origin for c in report.collectives} == {2: "compiler", 3: "written"}
-    makers = [line.split("  ")[-1] for line in report.text().splitlines() if "all-reduce" in line]
+    makers = [
+        line.split("  ")[-1].strip() for line in report.text().splitlines() if "all-reduce" in line
+    ]
     assert makers == ["JAX, backward", "your code"]

@@ -151,7 +151,7 @@ def _operation_fixes(scene: Scene) -> Iterator[Fix]:
         for each in filter(None, [spec, "jax.P()"])
     ]
     # Resharding a layer's arguments would give up the splits that the user chose for it.
-    is_method = isinstance(node, ast.Call) and not set(_operands(scene)) <= {*node.args}
+    is_method = isinstance(node, ast.Call) and bool(_operands(scene).keys() & ast.walk(node.func))
     yield from compiled[:1] if is_library and not is_method else ()
     yield from _reshardings(scene)
     yield from compiled
