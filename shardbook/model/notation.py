@@ -141,9 +141,19 @@ def short_name(leaf_name: str, most: int) -> str:
     name = re.sub(r"\['([\w*]+)'\]", r".\1", leaf_name).removeprefix(".")
     if len(name) <= most:
         return name
-    head = name.split(".")[0][: most // 2]
+    # In an optimizer's state, the attribute after the variable tells one moment from another.
+    start = re.match(r"\w+(\[\d+\])+\.\w{1,3}\b|[^.]*", name)
+    head = (start[0] if start else "")[: most // 2]
     tail = name[len(head) + 1 - most :]
     return f"{head}…{tail.partition('.')[2] or tail}"
+
+
+def short_scope(scope: str, most: int) -> str:
+    """The most of its end, from a slash if there is one."""
+    if len(scope) <= most:
+        return scope
+    tail = scope[1 - most :]
+    return "…" + tail[max(tail.find("/"), 0) :]
 
 
 def variable_of(leaf_name: str) -> str:

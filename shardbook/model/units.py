@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+_LONGEST_LIST = 90
+
 
 def format_bytes(count: float | None) -> str:
     if count is None:
@@ -64,7 +66,9 @@ def format_ids(ids: Sequence[int], most: int = 8) -> str:
     return ",".join(parts) + (f" +{rest}" if rest else "")
 
 
-def some_of(names: Iterable[str], most: int = 3) -> str:
+def some_of(names: Iterable[str], most: int | None = None) -> str:
+    """Three, or one if they are long."""
     distinct = list(dict.fromkeys(names))
+    most = most or (3 if sum(map(len, distinct[:3])) <= _LONGEST_LIST else 1)
     rest = len(distinct) - most
     return ", ".join(distinct[:most]) + (f" and {rest} more" if rest > 0 else "")

@@ -8,6 +8,7 @@ import ipywidgets
 import nbformat
 import pytest
 from jupyter_driver import chromium_path, jupyter, settle
+from models import LINEN, SHAPED
 from support import PRELUDE
 
 from shardbook import Picture
@@ -217,6 +218,47 @@ def test_jupyterlab(lab):
     lab.page.goto((lab.folder / "live.html").as_uri())
     assert lab.page.locator(".sb-still img:visible").count() == len(PICTURES)
     lab.page.unroute("http*://**")
+
+
+def assert_nothing_scrolls_sideways(box):
+    wider = "box => [box, ...box.querySelectorAll('div, table')].filter(x => x.scrollWidth > x.clientWidth + 1 && x.clientWidth).length"
+    assert box.evaluate(wider) == 0
+
+
+def test_a_model(lab):
+    explain = (
+        "report = shardbook.explain(step, *args).estimate('h100:8')\nreport.save('model.html')"
+    )
+    lab.write("model.ipynb", ["%load_ext shardbook\n" + PRELUDE + SHAPED, LINEN, explain, "report"])
+    lab.open("model.ipynb")
+    lab.run_all()
+    cell = lab.cell(3)
+    wait_for(cell, "It fits h100:8")
+    assert cell.locator(".sb-live").bounding_box()["height"] < 800
+    cell.locator(".sb-live [data-pick]", has_text="up").first.click()
+    wait_for(cell, "block [128,128]")
+    for title, said in (
+        ("Findings", "full-gather"),
+        ("Activations", "wide"),
+        ("Line by line", "Step 1 of"),
+        ("Data movement", "device 0"),
+        ("Memory", "at the peak"),
+        ("Time", "Where the time goes"),
+        ("What if", "Your variables stay"),
+        ("Arrays", "25 of 25 arrays"),
+    ):
+        open_tab(cell, title)
+        wait_for(cell, said)
+        assert_nothing_scrolls_sideways(cell.locator(".sb-live"))
+    control(cell, "Search").fill("input bias")
+    control(cell, "Search").press("Enter")
+    wait_for(cell, "6 of 25 arrays")
+    lab.stop_kernels()
+
+    lab.page.goto((lab.folder / "model.html").as_uri())
+    lab.page.locator("svg a", has_text="up").first.click()
+    assert lab.page.locator(":target:visible").count() == 1
+    assert_nothing_scrolls_sideways(lab.page.locator("body"))
 
 
 def test_a_saved_picture_keeps_its_columns(lab):

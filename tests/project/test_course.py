@@ -68,9 +68,9 @@ def test_only_the_deliberate_mistakes_are_warned_of():
         if "exercise" not in tags(cell)
         for output in cell.get("outputs", ())
         for text in [output.get("text") or output.get("data", {}).get("text/plain", "")]
-        for code in re.findall(r"(?m)^(?:warning|error) ([a-z-]+)[:,]", text)
+        for code in set(re.findall(r"(?m)^(?:warning|error) ([a-z-]+)[:,]", text))
     ]
-    assert found == [("03", "replicated"), ("07", "replicated")]
+    assert found == [("03", "replicated"), ("07", "replicated"), ("07", "replicated")]
 
 
 def test_nbval_notices_a_changed_sharding(tmp_path):

@@ -120,7 +120,7 @@ def _leaves(record: Record) -> Iterator[Draft]:
     for group in grouped(whole_leaves(record), lambda leaf: leaf.family):
         first = max(group, key=lambda leaf: leaf.layout.nbytes)
         twins = [x for x in group if x is not first and _mirrors(x.value, first.value)]
-        total, others = sum(leaf.layout.nbytes for leaf in group), len(group) - len(twins) - 1
+        total, others = sum(leaf.layout.nbytes for leaf in group), len(group) - 1
         why = f"{first.like}, like it, is {spec_as_python(first.specs[0])}."
         if not first.like:
             why = f"The other large leaves of {first.value.variable} are split."

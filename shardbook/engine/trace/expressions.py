@@ -71,7 +71,17 @@ class Expressions:
 
     def forward_runs(self) -> Iterator[tuple[Expression, Run]]:
         for (expression, _), runs in self._runs.items():
-            yield from ((expression, run) for run in runs if not run[0].backward)
+            forward = [run for run in runs if not run[0].backward]
+            yield from ((expression, x) for x in forward if not self._is_hoisted(x, forward))
+
+    def _is_hoisted(self, run: Run, runs: list[Run]) -> bool:
+        """Under ``grad``, JAX moves what is constant in an evaluation out of its loop."""
+        first = run[0]
+        inner = (x[0] for x in runs if x[0].parent is not first.parent)
+        loops = {site.parent for site in inner if site.calls[-1] == first.calls[-1]}
+        loops = {x for loop in loops if loop for x in loop.lineage() if x.primitive == "scan"}
+        results = (v for site in run for v in site.equation.outvars)
+        return bool(loops) and any(loops & {*self._users[first.parent, v]} for v in results)
 
     def _results_of(self, parent: Site | None) -> dict[Var, int]:
         """With their places."""

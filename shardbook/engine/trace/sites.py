@@ -79,7 +79,11 @@ class Site:
                 if (key := (id(code), offset)) not in known:
                     known[key] = syntax.expression_at(code, offset)
                 found.append(known[key])
-        return found
+        around = (
+            (site.calls[0] for site in self.parent.lineage() if site.calls) if self.parent else ()
+        )
+        # What a library traces late, such as a custom derivative, has its caller's frames again.
+        return [] if found and found[0] == next(iter(around), None) else found
 
     @cached_property
     def stack(self) -> Stack:

@@ -89,7 +89,7 @@ def _leaf_row(group: Folded[Value]) -> list[str]:
             size,
             _copies(layout),
         ]
-    name = Brief.of(group.name, 36, notation.short_name)
+    name = Brief.of(group.name, 40, notation.short_name)
     name = name.between("", f" × {len(group.items)}") if group.items[1:] else name
     return [value.role, name, notation.array_type(value.dtype, value.shape), *cells]
 

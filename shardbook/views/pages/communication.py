@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from shardbook.analysis.folding import folded
 from shardbook.analysis.totals import Priced, Traffic, like_collectives, priced, traffic_by_axes
-from shardbook.model.notation import array_type, short_name
+from shardbook.model.notation import array_type, short_name, short_scope
 from shardbook.model.record import Collective, Record
 from shardbook.model.source import Source, Stack
 from shardbook.model.units import format_axes, format_bytes, format_seconds, plural
@@ -180,7 +180,9 @@ def by_scope(record: Record, shown: int | None = None, *, with_code: bool = Fals
     def row(number: int) -> list[str]:
         members, traffic = [item.collective for item in groups[number].items], traffics[number]
         c, layers, (place, code) = members[0], len({c.scope for c in members}), line(number)
-        scope = Brief.of(scopes[number], 36).between("", f" × {layers}" if layers > 1 else "")
+        scope = Brief.of(scopes[number], 36, short_scope).between(
+            "", f" × {layers}" if layers > 1 else ""
+        )
         return [
             *([place, Brief.of(code, 48), scope] if with_code else [scope, place]),
             movement.operation(c) + (f", {c.remark}" if with_code and c.remark else ""),

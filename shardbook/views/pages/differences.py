@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shardbook.analysis.differences import Difference
+from shardbook.model.notation import short_name, short_scope
 from shardbook.model.units import plural
 from shardbook.views.render.document import Brief, Table
 
@@ -15,7 +16,9 @@ def differences_table(found: Sequence[Difference], before: str, after: str) -> T
     rows = [
         [
             x.verb,
-            Brief.of(x.key.scope, 44).between("", f" × {x.repeats}" if x.repeats > 1 else ""),
+            Brief.of(x.key.scope, 44, short_scope if "/" in x.key.scope else short_name).between(
+                "", f" × {x.repeats}" if x.repeats > 1 else ""
+            ),
             x.key.what,
             *(amount.text if amount else "none" for amount in (x.before, x.after)),
         ]

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from shardbook.model.notation import array_type, itemsize_of, placement
+from shardbook.model.notation import array_type, itemsize_of, placement, short_scope
 from shardbook.model.record import Activation, Collective, Record, Value
 from shardbook.model.source import Source, Stack
 from shardbook.model.units import format_bytes, plural
@@ -140,7 +140,7 @@ def activation_table(record: Record, shown: int | None = _MOST_ACTIVATIONS) -> l
         activation = listed[number]
         value, layout, stack = activation.value, activation.value.layout, activation.stack
         return [
-            Brief.of(scopes[number], 32),
+            Brief.of(scopes[number], 32, short_scope),
             Brief.of(callers.place(stack, stack[-1]), 32),
             Brief.of(value.name, 28),
             array_type(value.dtype, value.shape),

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from shardbook.analysis.capacity import likely_range
 from shardbook.analysis.folding import folded
 from shardbook.model.chips import Chip
-from shardbook.model.notation import array_type, placement, short_name
+from shardbook.model.notation import array_type, placement, short_name, short_scope
 from shardbook.model.record import Buffer, Memory, Record
 from shardbook.model.units import format_bytes, plural
 from shardbook.views.drawings import costs
@@ -75,7 +75,7 @@ def _row(buffer: Buffer, name: str, count: int) -> list[str]:
         "" if buffer.shape is None else array_type(buffer.dtype, buffer.shape),
         str(count) if count > 1 else "",
         Brief.of(source.place, 24) if source.line else "",
-        "" if is_end else Brief.of(scope, 32),
+        "" if is_end else Brief.of(scope, 32, short_scope),
     ]
 
 

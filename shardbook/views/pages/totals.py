@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from shardbook.analysis.totals import Total
+from shardbook.model.notation import short_scope
 from shardbook.model.source import Source
 from shardbook.model.units import format_bytes, format_seconds, plural
 from shardbook.views.pages.communication import axes_label, sent
@@ -29,7 +30,7 @@ def plain_row(total: Total) -> dict[str, Any]:
 def _label(key: dict[str, Any]) -> str:
     match key:
         case {"scope": scope, "repeats": repeats}:
-            return Brief.of(scope or "(no scope)", 60).between(
+            return Brief.of(scope or "(no scope)", 60, short_scope).between(
                 "", f" × {repeats}" if repeats > 1 else ""
             )
         case {"line": line, "file": file}:

@@ -171,3 +171,19 @@ def test_hlo_is_the_compiled_text(nb):
     plain = nb.run("jax.jit(step).lower(*args).compile().as_text()")
     kinds = r" (all-reduce|all-gather|dot)\("
     assert sorted(re.findall(kinds, report.hlo)) == sorted(re.findall(kinds, plain)) != []
+
+
+def test_a_librarys_own_arrays_do_not_take_the_users_name(nb):
+    report = nb.run(
+        SHAPED,
+        """
+        @jax.checkpoint
+        def block(h, _):
+            mixed = jax.nn.dot_product_attention(h, h, h, is_causal=True)
+            return mixed * 2, None
+        loss = lambda h: lax.scan(block, h, length=2)[0].sum()
+        shardbook.explain(jax.value_and_grad(loss), shaped((2, 16, 4, 8), 'data', dtype='bfloat16'))
+        """,
+    )
+    found = [a for a in report.to_dict()["activations"] if a["name"] == "mixed"]
+    assert [(a["shape"], a["scope"], a["count"]) for a in found] == [([2, 16, 4, 8], "block", 2)]

@@ -6,6 +6,7 @@ import models
 import numpy as np
 import pytest
 from jax import P, lax
+from models import SHAPED
 from support import arange, code_in, codes, loud, put
 
 import shardbook
@@ -139,3 +140,19 @@ def test_a_sum_is_not_state(mesh):
 def test_the_gradient_of_a_whole_bias_beside_a_split_kernel(bare_nb):
     report = bare_nb.run(models.SHAPED, models.LINEN, "shardbook.explain(step, *args)")
     assert loud(report) == [] and "has no way" not in report.text()
+
+
+def test_gathered_token_ids_are_not_called_weights(nb):
+    report = nb.run(
+        SHAPED,
+        """
+        def f(table, tokens, w):
+            h = lax.with_sharding_constraint(table[tokens], jax.NamedSharding(mesh, P('data', None, 'model')))
+            return jnp.square(h @ w @ table.T).sum()
+        table, w = shaped((512, 64), 'model', 'data'), shaped((64, 64), 'data', 'model')
+        shardbook.explain(jax.grad(f, (0, 2)), table, shaped((8, 32), 'data', dtype='int32'), w)
+        """,
+    )
+    assert any(c.kind == "all-gather" and c.dtype == "int32" for c in report.collectives)
+    excused = [f for f in report.findings if "on purpose" in f.message]
+    assert not any("tokens" in f.message or "over model" in f.message for f in excused)

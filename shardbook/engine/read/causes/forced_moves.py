@@ -93,10 +93,12 @@ class ForcedMoves:
             site = later if takes and later.equation.outvars else site
         return site
 
-    def _is_weight(self, moved: Sequence[Var], axes: Sequence[str]) -> bool:
+    def _is_weight(self, moved: Sequence[Var], collective: Collective) -> bool:
         """Whether it is not of the batch, though a batch is split over the same axes."""
-        origins = self._origins
-        marks = [union(origins.of(variable)) for variable in moved]
+        origins, axes = self._origins, collective.axes
+        # The compiler may itself have split an array, such as token ids, that no input splits so.
+        stored = (v for v in moved if any(axis in axes for axis, *_ in origins.claims(v)))
+        marks = [union(origins.of(variable)) for variable in stored]
         return all(axis in origins.batches for axis in axes) and any(
             mask and not any(mask & origins.batches[axis] for axis in axes) for mask in marks
         )
@@ -123,12 +125,12 @@ class ForcedMoves:
         is_matmul = is_flat and any(map(own_flops, _inside(equation)))
         is_in_passing = is_matmul or not across or (_has(equation, _LOOKUPS) and not is_sliced)
         meets_batch = any(origins.is_activation(v, collective.axes[0]) for v in equation.invars)
-        if is_in_passing and meets_batch and self._is_weight(moved, collective.axes):
+        if is_in_passing and meets_batch and self._is_weight(moved, collective):
             return replace(seen, cause="batch")
         rivals = {
             x[2] for v in equation.invars for x in origins.claims(v) if x[0] in collective.axes
         }
-        if is_matmul or (len(rivals) > 1 and not across and _has(equation, _LOOKUPS)):
+        if is_matmul or (len(rivals) > bool(split) and not across and _has(equation, _LOOKUPS)):
             return replace(seen, cause="matmul")
         if site.primitive in _BY_ELEMENT:
             return replace(seen, cause="elementwise")
