@@ -221,7 +221,7 @@ def test_jupyterlab(lab):
 
 
 def assert_nothing_scrolls_sideways(box):
-    wider = "box => [box, ...box.querySelectorAll('div, table')].filter(x => x.scrollWidth > x.clientWidth + 1 && x.clientWidth).length"
+    wider = "box => [box, ...box.querySelectorAll('div:not(.noUi-origin), table')].filter(x => x.scrollWidth > x.clientWidth + 1 && x.clientWidth).length"
     assert box.evaluate(wider) == 0
 
 

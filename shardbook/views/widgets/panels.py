@@ -89,7 +89,10 @@ def _movement(record: Record) -> Widget:
         offered = [
             (shortened(group.name, 48) or c.source.where, c)
             for group, _ in like_collectives(record)
-            for c in {(c.dtype, c.shape): c for c, _ in group.items}.values()
+            for c in sorted(
+                {(c.dtype, c.shape): c for c, _ in group.items}.values(),
+                key=lambda c: -c.total_bytes,
+            )
         ]
     choice = Choice(
         "Collective",
