@@ -7,4 +7,4 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 def pytest_collectstart(collector):
     """Makes nbval compare each picture's text, and not its image."""
     if hasattr(collector, "skip_compare"):
-        collector.skip_compare += ("text/html", "image/svg+xml")
+        collector.skip_compare += ("text/html", "image/svg+xml", "application/javascript")

@@ -29,7 +29,7 @@ def badges(address, ref, notebook):
 
 
 def rewritten(text, address, ref, notebook):
-    text = re.sub(r'(?m)^REPOSITORY = ".*', lambda _: f'REPOSITORY = "{address}@{ref}"', text)
+    text = re.sub(r"(?<=%pip install --quiet ).*", lambda _: f'"git+{address}@{ref}"', text)
     marked = f"<!-- badges -->\n\n{badges(address, ref, notebook)}\n\n<!-- /badges -->"
     return re.sub(r"(?s)<!-- badges -->.*?<!-- /badges -->", lambda _: marked, text)
 

@@ -58,7 +58,10 @@ def collective_flow(collective: Collective) -> Flow | None:
         names = [label(*source) for source in sources]
         if len(names) > 4 or (is_cut and len(names) > 1):
             names = [names[0], "…", names[-1]]
-        text = "+".join(names) or ("…" if is_cut else "0")
+        joined = "+".join(names)
+        if names[1:] and collective.reduction in ("maximum", "minimum"):
+            joined = f"{collective.reduction[:3]}({','.join(names)})"
+        text = joined or ("…" if is_cut else "0")
         return Piece(place, 1, text, tuple(sender for sender, _ in sources))
 
     def side(length: int, piece: Callable[[int, int], Piece]) -> tuple[Buffer, ...]:

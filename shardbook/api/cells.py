@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from jax.sharding import Mesh
@@ -15,6 +15,7 @@ from shardbook.engine.cell.named import NamedCell
 from shardbook.engine.cell.runs import CellRun
 from shardbook.engine.cell.source import Cell
 from shardbook.engine.execute.options import Options
+from shardbook.engine.interop import previews
 from shardbook.engine.trials.cells import CellSubject, Replanner
 from shardbook.model.errors import ShardbookError
 from shardbook.model.observations import Observation
@@ -58,27 +59,26 @@ def run(
     record, missing = report._record, list[Observation]()
     with attempting("what show saw", missing):
         sightings.flush()
-    what_if = None
+    with attempting("the previews", missing):
+        previews.keep(report._readers)
+    # Only the widget keeps what What if needs.
+    shown = report._with(record)
     with attempting("What if", missing):
-        what_if = None if quiet else _what_if(Replanner(ran, record), record)
+        shown._what_if = None if quiet else partial(_what_if, Replanner(ran, record))
     with attempting("its picture", missing):
         if quiet:
             warnings = [finding for finding in record.findings if finding.severity != "note"]
             output.warn([*finding_boxes(warnings), *map(Paragraph, remarks)])
         else:
-            report._ipython_display_(what_if)
+            shown._ipython_display_()
     output.warn_of(missing)
     return last
 
 
-def _what_if(replanner: Replanner, record: Record) -> Callable[[], Any]:
-    def widget() -> Any:
-        from shardbook.views.widgets.what_if import WhatIf
+def _what_if(replanner: Replanner, record: Record) -> Any:
+    from shardbook.views.widgets.what_if import WhatIf
 
-        values = replanner.signature.changeable
-        return WhatIf(record, values, replanner.plan, replanner.manual).widget
-
-    return widget
+    return WhatIf(record, replanner.signature.changeable, replanner.plan, replanner.manual).widget
 
 
 def _run_and_assign(

@@ -45,7 +45,7 @@ def arrays_picture(
         readers = {
             (v.role, v.name): previews.reader(a, v.layout) for v, a in zip(values, data) if v.layout
         }
-        return arrays_widget(values, readers, document)
+        return arrays_widget(values, previews.keep(readers), document)
 
     return Picture(document, live, keep=data)
 
@@ -63,7 +63,7 @@ def described(leaf: Leaf) -> Value:
 
 
 def draw(x: Any, to: Any = None) -> Picture:
-    """A picture of where the blocks of ``x`` live. It reads no array data.
+    """A picture of where the blocks of ``x`` live. Only its widget reads any data.
 
     >>> shardbook.draw(params)
     >>> shardbook.draw(x, to=P(None, "x"))

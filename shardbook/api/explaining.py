@@ -16,7 +16,7 @@ from shardbook.api.report import Report, with_fixes
 from shardbook.engine import pipeline, staged
 from shardbook.engine.execute.execution import execute
 from shardbook.engine.execute.options import Options
-from shardbook.engine.interop import jaxprs
+from shardbook.engine.interop import jaxprs, previews
 from shardbook.engine.ops import ragged
 from shardbook.engine.trace.functions import trace_function
 from shardbook.engine.trace.program import Program
@@ -107,6 +107,8 @@ def explain(
     missing: list[Observation] = []
     with attempting("what show saw", missing):
         sightings.flush()
+    with attempting("the previews", missing):
+        previews.keep(report._readers if output.is_notebook() else {})
     with attempting("What if", missing):
         if output.is_notebook() and program.mesh and _is_light(program):
             report._what_if = partial(_what_if, subject())

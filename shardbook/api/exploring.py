@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -19,13 +20,15 @@ from shardbook.model.errors import ShardbookError
 from shardbook.model.layout import Layout, Spec
 from shardbook.model.mesh import MeshInfo
 from shardbook.model.record import Collective
-from shardbook.views.render.document import Document, Paragraph
+from shardbook.views.render.document import Paragraph
 from shardbook.views.widgets import playground
 from shardbook.views.widgets.sliders import sliders_widget
 
+_MOST_REMEMBERED = 16
+
 
 def explore(
-    function: Callable[..., Picture] | None = None,
+    function: Callable[..., Picture] | Sequence[int] | None = None,
     /,
     *,
     shape: Sequence[Any] | None = None,
@@ -42,7 +45,8 @@ def explore(
     >>> shardbook.explore(lambda skew: shardbook.explain(layer, tokens, skew), skew=[0.0, 1.0, 2.0])
 
     Args:
-        function: Takes each slider's value by name, and returns a picture or a report.
+        function: Takes each slider's value by name, and returns a picture or a report. A shape
+            in its place is the playground's.
         shape: The playground's first array's. The default is ``(8, 8)``.
         mesh: Its first mesh, or that mesh's sizes.
         spec: Its first spec.
@@ -52,6 +56,8 @@ def explore(
     Returns:
         A ``Picture``, which is live in a notebook.
     """
+    if isinstance(function, tuple | list) and shape is None:
+        function, shape = None, function
     if function is not None or sliders:
         named = {"shape": shape, "mesh": mesh, "spec": spec}
         sliders |= {
@@ -61,6 +67,11 @@ def explore(
             function, {name: _values(name, values) for name, values in sliders.items()}
         )
     shape = (8, 8) if shape is None else shape
+    if not (
+        isinstance(shape, tuple | list)
+        and all(isinstance(n, int | np.integer) and n >= 0 for n in shape)
+    ):
+        raise ShardbookError(f"{shape!r} is no shape.\nWrite explore((16, 8)).")
     sizes = (
         {"x": 4, "y": 2} if mesh is None else dict(mesh.shape if isinstance(mesh, Mesh) else mesh)
     )
@@ -97,20 +108,19 @@ def _real(sizes: dict[str, int]) -> Mesh:
     """Uses the devices that there are: a control must not reset JAX's backend."""
     meshes.setup()
     needed, have = math.prod(sizes.values()), max(jax.device_count(), len(devices.cpus()))
-    if needed > have:
+    # Beside an accelerator, simulated devices are apart from its backend.
+    if needed > have and jax.default_backend() == "cpu":
         raise ShardbookError(
             f"This needs {needed} devices, and there are {have}. Run "
-            f"shardbook.setup({needed}) first."
+            f"shardbook.setup({needed}), and click this tab again."
         )
     return meshes.mesh(sizes)
 
 
-def _plan_reshard(before: Layout, after: Layout) -> Sequence[Collective] | str:
+def _plan_reshard(before: Layout, after: Layout) -> Sequence[Collective]:
+    """A plan gets devices of its own, if JAX has too few."""
     assert isinstance(before.mesh, MeshInfo)
-    try:
-        mesh = _real(before.mesh.shape)
-    except ShardbookError as error:
-        return f"not compiled. {error}"
+    mesh = devices.make_mesh(before.mesh.shape, explicit=False, platform=None, for_a_plan=True)
     typed = jax.ShapeDtypeStruct(before.shape, before.dtype)
     return demos.plan_reshard(
         typed, *(demos.named_sharding(mesh, x) for x in (before, after))
@@ -133,16 +143,15 @@ def _with_sliders(function: Any, options: dict[str, list[Any]]) -> Picture:
             "explore(shape=(8, 8))."
         )
 
-    def document(**values: Any) -> Document:
-        picture = function(**values)
+    @lru_cache(maxsize=_MOST_REMEMBERED)
+    def visited(*positions: int) -> Picture:
+        picture = function(**{name: x[at] for (name, x), at in zip(options.items(), positions)})
         if not isinstance(picture, Picture):
             raise ShardbookError(
                 f"The function returned a {type(picture).__name__}.\nReturn explain(…) or draw(…)."
             )
-        return [
-            Paragraph(", ".join(f"{k}={v}" for k, v in values.items()), "heading"),
-            *picture._document,
-        ]
+        return picture
 
-    first = document(**{name: values[0] for name, values in options.items()})
-    return Picture(first, lambda: sliders_widget(options, first, document))
+    heading = Paragraph(", ".join(f"{name}={x[0]}" for name, x in options.items()), "heading")
+    still = [heading, *visited(*[0] * len(options))._document]
+    return Picture(still, lambda: sliders_widget(options, lambda *at: visited(*at)._widget()))

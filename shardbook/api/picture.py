@@ -85,5 +85,10 @@ class Picture:
     def __repr__(self) -> str:
         return self.text()
 
+    def _widget(self) -> Any:
+        from shardbook.views.widgets.controls import unfolding
+
+        return self._live() if self._live else unfolding(self._document)
+
     def _ipython_display_(self) -> None:
-        output.publish(self._document, self.text(), self._live)
+        output.publish(self._document, self.text(), self._widget)

@@ -27,7 +27,6 @@ from shardbook.views.pages import report as pages
 from shardbook.views.pages.exchange import ExchangeView
 from shardbook.views.pages.totals import plain_row, totals_table
 from shardbook.views.render.document import Document, Paragraph, Table, to_text
-from shardbook.views.widgets import output
 
 
 class Entry(dict[str, Any]):
@@ -206,9 +205,9 @@ class Report(Picture):
         exchange = _item(self._record.exchanges, number, "exchange")
 
         def live() -> Any:
-            from shardbook.views.widgets.panels import exchange_widget
+            from shardbook.views.widgets.exchanges import exchange_widget
 
-            return exchange_widget([exchange])
+            return exchange_widget([replace(exchange, answers=None)])
 
         return Picture(ExchangeView(exchange).document(), live)
 
@@ -228,26 +227,19 @@ class Report(Picture):
             return json.dumps(self.to_dict(), ensure_ascii=False) + "\n"
         return super()._as_text_file(suffix)
 
-    def _ipython_display_(self, what_if: Callable[[], Any] | None = None) -> None:
+    def _widget(self) -> Any:
+        from shardbook.views.widgets.panels import report_widget
+
         def try_fixes(record: Record) -> Record:
             return Report(record, subject=self._subject).try_fixes()._record
 
-        if self._what_if:
-            what_if = partial(self._what_if, self._record)
+        what_if = self._what_if and partial(self._what_if, self._record)
+        trying = try_fixes if self._subject else None
+        return report_widget(self._record, self._answer, self._readers, what_if, trying)
 
-        def live() -> Any:
-            from shardbook.views.widgets.panels import report_widget
-
-            return report_widget(
-                self._record,
-                self._answer,
-                self._readers,
-                what_if,
-                try_fixes if self._subject else None,
-            )
-
+    def _ipython_display_(self) -> None:
         with pipeline.collecting_rarely():
-            output.publish(self._document, self.text(), live)
+            super()._ipython_display_()
 
 
 def with_fixes(

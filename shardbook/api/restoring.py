@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from shardbook.analysis.journeys import returns
 from shardbook.hlo.devices import parse_sharding
 from shardbook.model.changes import Figures, Tried
 from shardbook.model.chips import parse_target
@@ -164,6 +165,7 @@ def _collective(saved: Fields) -> Collective:
         remark=saved.get("remark", str, ""),
         site=_site(saved) if kind == "ragged-all-to-all" else None,
         inserted=saved.get("by_jax", bool, False),
+        reduction=saved.get("reduction", str, ""),
         saved_bytes=saved.count("bytes_sent", int, None),
         **_whereabouts(saved),
     )
@@ -200,7 +202,20 @@ def _exchange(saved: Fields, collectives: tuple[Collective, ...]) -> Exchange:
         backward=saved.get("backward", bool),
         iteration=saved.get("iteration", int, None),
         name=saved.get("name", str, ""),
+        recomputed=saved.get("recomputed", bool, False),
+        answers=saved.count("answers", int, None),
     )
+
+
+def _exchanges(
+    saved: tuple[Fields, ...], collectives: tuple[Collective, ...]
+) -> tuple[Exchange, ...]:
+    found = tuple(_exchange(each, collectives) for each in saved)
+    for fields, exchange in zip(saved, found):
+        if (number := exchange.answers) is not None:
+            is_right = number < len(found) and returns(found[number], exchange)
+            fields.require(is_right, "answers names no dispatch")
+    return found
 
 
 def _tried(saved: Fields) -> Tried:
@@ -303,7 +318,7 @@ def restored(saved: Fields) -> Record:
         saved.get("ran", bool),
         tuple(_value(each, mesh) for each in saved.get("values", [Fields])),
         collectives,
-        tuple(_exchange(each, collectives) for each in exchanges),
+        _exchanges(exchanges, collectives),
         findings,
         memory and _memory(memory, drawing),
         estimate=estimate and _estimate(estimate, drawing, listed),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,6 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding
 
 from shardbook.engine import pipeline
-from shardbook.engine.cell import snippets
 from shardbook.engine.execute.execution import execute
 from shardbook.engine.execute.options import Options
 from shardbook.engine.interop import layouts
@@ -29,11 +29,17 @@ COLLECTIVES = {
 }
 
 
+def _preamble(sizes: Mapping[str, int]) -> list[str]:
+    """JAX's own way to simulate devices works only in a new process."""
+    made = f"mesh = shardbook.mesh({dict(sizes)})  # A jax.sharding.Mesh, simulated if need be."
+    return ["import jax", "import numpy as np", "import shardbook", "", made]
+
+
 def _run_source(
     lines: list[str], mesh: Mesh, setup: tuple[str, ...] = ()
 ) -> tuple[Record, np.ndarray, str]:
     """Runs the very code that is shown. The lines define ``f`` and its ``arguments``."""
-    preamble = [*snippets.mesh_code(mesh), *setup]
+    preamble = [*_preamble(mesh.shape), *setup]
     scope: dict[str, Any] = {"jax": jax, "np": np, "mesh": mesh}
     exec(compile("\n" * len(preamble) + "\n".join(lines), "<playground>", "exec"), scope)
     with pipeline.engaged(), jax.set_mesh(mesh):
@@ -86,23 +92,16 @@ def run_exchange(mesh: Mesh, counts: np.ndarray) -> tuple[Record, str]:
         "arguments = [rows, input_offsets.ravel(), counts.ravel(), output_offsets.ravel(), "
         "counts.T.ravel()]",
     ]
-    record, _, code = _run_source(lines, mesh, ("# On CPU, first: shardbook.setup()",))
+    record, _, code = _run_source(
+        lines, mesh, ("shardbook.setup()  # Lets ragged_all_to_all run on CPU.",)
+    )
     return record, code
 
 
 def placement_code(*steps: Layout) -> str:
     mesh = steps[0].mesh
     assert mesh
-    count = len(mesh.devices)
-    lines = [
-        "import jax",
-        "import numpy as np",
-        "",
-        f"# Without {count} devices, first: jax.config.update('jax_num_cpu_devices', {count})",
-        f"devices = np.reshape(jax.devices()[:{count}], {mesh.sizes})",
-        f"mesh = jax.sharding.Mesh(devices, {mesh.axes})",
-        f"x = np.zeros({steps[0].shape}, {steps[0].dtype!r})",
-    ]
+    lines = [*_preamble(mesh.shape), f"x = np.zeros({steps[0].shape}, {steps[0].dtype!r})"]
     specs = (spec_as_python(layout.spec or ()) for layout in steps)
     return "\n".join(
         lines + [f"x = jax.device_put(x, jax.NamedSharding(mesh, jax.{s}))" for s in specs]

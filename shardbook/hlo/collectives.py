@@ -201,6 +201,15 @@ def find_collectives(
     return found
 
 
+def reduction(found: Found, module: Module) -> str:
+    root = _root(found.instruction, "to_apply", module)
+    return (
+        {"add": "sum", "maximum": "maximum", "minimum": "minimum"}.get(root.opcode, "")
+        if root
+        else ""
+    )
+
+
 def kept_share(found: Found) -> int:
     """An all-reduce of which each device slices out its own part is a reduce-scatter in effect."""
     if found.kind != "all-reduce" or not found.groups:

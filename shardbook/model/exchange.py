@@ -41,12 +41,21 @@ class Exchange:
     iteration: int | None = None
     name: str = ""
     sent: np.ndarray | None = None
-    """The first element of each operand row, ``[device, row]``, when the buffers are small."""
+    """The first element of each operand row, ``[device, row]``, if that was recorded."""
     received: np.ndarray | None = None
+    recomputed: bool = False
+    answers: int | None = None
+    """Of a combine: the number of the exchange whose rows it returns."""
 
     @cached_property
     def devices(self) -> tuple[int, ...]:
         return tuple(device for group in self.groups for device in group)
+
+    def sent_by(self, device: int) -> np.ndarray | None:
+        return None if self.sent is None else self.sent[self.devices.index(device)]
+
+    def received_by(self, device: int) -> np.ndarray | None:
+        return None if self.received is None else self.received[self.devices.index(device)]
 
     def within(self, group: tuple[int, ...]) -> Exchange:
         """One of its groups alone."""
@@ -110,8 +119,12 @@ class Exchange:
         return int((self.traffic.sum(axis=1) - self.traffic.diagonal()).max()) * self.row_bytes
 
     @property
+    def stage(self) -> str:
+        return "recomputed" if self.recomputed else "backward" if self.backward else "forward"
+
+    @property
     def label(self) -> str:
-        parts = [self.name, self.source.where, "backward" if self.backward else ""]
+        parts = [self.name, self.source.where, self.stage if self.backward else ""]
         if self.iteration is not None:
             parts.append(f"iteration {self.iteration}")
         return ", ".join(filter(None, parts))

@@ -119,6 +119,8 @@ class Collective:
     recomputed: bool = False
     saved_bytes: int | None = None
     """What a loaded report says that it sends."""
+    reduction: str = ""
+    """``sum``, ``maximum`` or ``minimum``, where that is known."""
 
     @property
     def group_size(self) -> int:

@@ -70,6 +70,7 @@ def collective_to_dict(collective: Collective, seconds: float | None) -> Json:
         **whereabouts_to_dict(collective),
         "recomputed": collective.recomputed,
         "by_jax": collective.inserted,
+        "reduction": collective.reduction or None,
         "remark": collective.remark or None,
     }
     if collective.kind == "collective-permute":
@@ -83,7 +84,9 @@ def exchange_to_dict(exchange: Exchange) -> Json:
         "line": exchange.source.line,
         "transfers": [dict(zip(keys, transfer)) for transfer in exchange.transfers],
         "backward": exchange.backward,
+        "recomputed": exchange.recomputed,
         "iteration": exchange.iteration,
+        "answers": exchange.answers,
         "devices": list(exchange.devices),
         "name": exchange.name or None,
         "file": exchange.source.file or None,

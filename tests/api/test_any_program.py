@@ -210,3 +210,12 @@ def test_column_major_arrays(nb, x):
     for signature in ("v", "v[y]"):
         nb.run(f"%%shard_jit {signature} --check\nc = v + 1")
         np.testing.assert_array_equal(nb["c"], arange(8, 4) + 1)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_under_an_abstract_mesh(kind):
+    mesh = jax.sharding.AbstractMesh((16,), ("x",), (getattr(jax.sharding.AxisType, kind),))
+    x = jax.ShapeDtypeStruct((32, 4), "int8", sharding=jax.NamedSharding(mesh, jax.P("x")))
+    with jax.sharding.use_abstract_mesh(mesh):
+        report = shardbook.explain(lambda v: v.astype("float32").sum(0), x)
+    assert [(c.kind, c.shape) for c in report.collectives] == [("all-reduce", [4])]

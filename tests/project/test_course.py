@@ -9,8 +9,9 @@ import pytest
 from support import ROOT, run_python
 
 import shardbook
+from shardbook import course
 
-NOTEBOOKS = sorted((ROOT / "notebooks").glob("0[1-9]*.ipynb"))
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))[1:]
 
 
 def cells(path):
@@ -37,25 +38,55 @@ def test_saved_small_with_outputs_and_listed(path):
         assert path.with_name(link).exists()
 
 
+ATTEMPTS = """
+from support import Notebook
+nb = Notebook()
+def said(*cells):
+    nb.run(*cells)
+    return nb.captured.stdout.splitlines()[0]
+nb.run(*setup)
+for start, check, solution in exercises:
+    assert "first run" in said(check), check
+    assert said(start, check).startswith("Not yet") and "first run" not in said(check), start
+for start, check, solution in exercises[::-1]:
+    nb.run(solution)
+nb.run(*others)
+for start, check, solution in exercises:
+    assert said(check) == "Right!", (solution, said(check))
+for start, check, solution in exercises:
+    try:
+        nb.run(solution + "\\n1 / 0")
+    except ZeroDivisionError:
+        assert "raised an error" in said(check), solution
+    assert said(start, check).startswith("Not yet"), start
+print(len(exercises))
+"""
+
+
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_the_solutions_pass_their_checks(path):
-    """Runs only the cells that define things; nbval runs them all."""
+def test_each_check_judges_its_own_attempt(path):
+    """Other cells run in between, but for the slow notebooks'. nbval checks Run All."""
     everything = cells(path)
     folded = (c.source for c in everything if c.source.startswith("<details><summary>Solution"))
-    solutions = (re.search(r"```python\n(.*)\n```", text, re.DOTALL)[1] for text in folded)
-    sources = [
-        next(solutions) if "exercise" in tags(cell) else cell.source
-        for cell in everything
-        if {"model", "setup", "exercise", "check"} & set(tags(cell))
-    ]
-    said = run_python(f"""
-        from support import Notebook
-        nb = Notebook()
-        for source in {sources!r}:
-            nb.run(source)
-            print(nb.captured.stdout)
-    """)
-    assert said.count("Right!") == sum("check" in tags(cell) for cell in everything)
+    solutions = [re.search(r"```python\n(.*)\n```", text, re.DOTALL)[1] for text in folded]
+    setup, starts, checks = (
+        [cell.source for cell in everything if wanted & set(tags(cell))]
+        for wanted in ({"model", "setup"}, {"exercise"}, {"check"})
+    )
+    exercises = list(zip(starts, checks, solutions, strict=True))
+    others = [c.source for c in everything[2:] if c.cell_type == "code" and not tags(c)]
+    others = [] if path.name[:2] in ("06", "07", "09") else others
+    given = f"setup, exercises, others = {(setup, exercises, others)!r}"
+    assert int(run_python(given + ATTEMPTS).split()[-1]) == len(checks)
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_only_its_exercise_assigns_an_answer(path):
+    code = [cell for cell in cells(path) if cell.cell_type == "code"]
+    for name in re.findall(r'check\(\s*"(\w+)"', "".join(cell.source for cell in code)):
+        assert [tags(cell) for cell in code if name in course._assigned(cell.source)] == [
+            ["exercise"]
+        ]
 
 
 def test_only_the_deliberate_mistakes_are_warned_of():

@@ -52,8 +52,8 @@ def python(tmp_path):
     return tmp_path / "env" / "bin" / "python"
 
 
-def assert_magics_work(python, first=()):
-    said = run(python, "-c", USE.format(first=list(first)), cwd=python.parent)
+def assert_magics_work(python, first=(), cwd=None):
+    said = run(python, "-c", USE.format(first=list(first)), cwd=cwd or python.parent)
     assert "output c:  f32[8]  P('x')" in said and str(python.parents[1]) in said
     (packages,) = python.parents[1].glob("lib/*/site-packages")
     # Anything else here would be an upgrade of what was installed already.
@@ -66,6 +66,13 @@ def test_from_a_wheel(source, python):
     assert_magics_work(python)
 
 
+def test_a_notebooks_first_cell_installs_from_its_clone(source, python):
+    notebook = nbformat.read(source / "notebooks" / "01_quick_start.ipynb", as_version=4)
+    if "git+" in notebook.cells[1].source:
+        pytest.skip("the notebooks have the repository's address")
+    assert_magics_work(python, [notebook.cells[1].source], source / "notebooks")
+
+
 def test_a_notebooks_first_cell_installs_from_git(source, python):
     def first_cell():
         return (
@@ -74,14 +81,6 @@ def test_a_notebooks_first_cell_installs_from_git(source, python):
             .source
         )
 
-    if 'REPOSITORY = ""' in first_cell():
-        attempt = subprocess.run(
-            [python, "-c", USE.format(first=[first_cell()])],
-            capture_output=True,
-            text=True,
-            cwd=python.parent,
-        )
-        assert "wheel" in attempt.stdout + attempt.stderr
     run(sys.executable, source / "scripts" / "set_address.py", "https://github.com/owner/name.git")
     assert (
         "colab.research.google.com/github/owner/name/blob/main/notebooks/00_index"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import pickle
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -14,17 +15,24 @@ import numpy as np
 from jax.interpreters import partial_eval
 from jax.sharding import Mesh, PartitionSpec
 
+from shardbook.analysis.journeys import paired
 from shardbook.engine.execute import rewrites
 from shardbook.engine.execute.compiler import Variant
 from shardbook.engine.interop import jaxprs, layouts, previews, versions
 from shardbook.engine.interop.aliases import Array, Equation, IrValue, LoweringContext
 from shardbook.engine.ops import taps
+from shardbook.engine.reflect import syntax
+from shardbook.engine.trace.feeders import Feeders
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trace.sites import Site
 from shardbook.model.exchange import Exchange
 
 MOST_PREVIEWED = 128
-_MOST_LABELLED_ROWS = 64
+_MOST_ROWS_RECORDED = 2**21
+"""On all devices together."""
+_MOST_BYTES_RECORDED = 2**25
+_ROWS_PER_OPERAND = 2**12
+"""Before JAX 0.12, a callback on 100 KiB can deadlock."""
 _BLOCKS = -1
 _MOST_ELEMENTS_IF_LIGHT = 2**25
 _UNOPTIMIZED = {"xla_backend_optimization_level": 0}
@@ -45,8 +53,10 @@ class _Arguments(taps.Reporting):
 
     def lower(self, ctx: LoweringContext, *values: IrValue) -> None:
         def look(*arrays: Array) -> None:
-            firsts = [jnp.reshape(buffer, (len(buffer), -1))[:, 0] for buffer in arrays[4:]]
-            taps.send_to_host(partial(self.sink, self.site), *arrays[:4], *firsts)
+            firsts = (jnp.reshape(buffer, (len(buffer), -1))[:, 0] for buffer in arrays[4:])
+            step = _ROWS_PER_OPERAND
+            pieces = [x[at : at + step] for x in firsts for at in range(0, len(x), step)]
+            taps.send_to_host(partial(self.sink, self.site), *arrays[:4], *pieces)
 
         taps.lower_python(ctx, look, *values)
 
@@ -100,6 +110,7 @@ class Probe:
             self.previewed = list(filter(_has_blocks, program.assignments))[:MOST_PREVIEWED]
         self._seen: dict[int, dict[int, list[tuple[np.ndarray, ...]]]] = {}
         """By site and mesh position."""
+        self._recorded = 0
 
     @property
     def is_needed(self) -> bool:
@@ -116,12 +127,17 @@ class Probe:
         if equation.primitive.name != "ragged_all_to_all" or site is None:
             return [equation]
         buffers = [equation.invars[0], equation.outvars[0]]
-        small = all(b.aval.size and b.aval.shape[0] <= _MOST_LABELLED_ROWS for b in buffers)
+        devices = self._program.mesh.size if self._program.mesh else 1
+        most = min(_MOST_ROWS_RECORDED // devices, 64 * _ROWS_PER_OPERAND)
+        small = all(b.aval.size and b.aval.shape[0] <= most for b in buffers)
         watched = [*equation.invars[2:], *(buffers if small and self._with_previews else ())]
         tap = _Arguments(site.number, sink=self._receive)
         return [equation, taps.tapping(equation, watched, tap)]
 
     def _receive(self, key: int, position: int, *arrays: np.ndarray) -> None:
+        if key != _BLOCKS:
+            self._recorded += sum(array.nbytes for array in arrays[4:])
+            arrays = arrays if self._recorded <= _MOST_BYTES_RECORDED else arrays[:4]
         self._seen.setdefault(key, {}).setdefault(position, []).append(arrays)
 
     def run(self, arguments: list[Array]) -> list[Array]:
@@ -154,7 +170,19 @@ class Probe:
 
     @cached_property
     def exchanges(self) -> tuple[Exchange, ...]:
-        return tuple(found for site in self.exchange_sites for found in self._exchanges(site))
+        found = [each for site in self.exchange_sites for each in self._exchanges(site)]
+        return paired(found, Feeders(self._program.sites).by_site) if found[1:] else tuple(found)
+
+    def _name(self, site: Site) -> str:
+        """Its variable in the cell, or in a helper, or else its scope."""
+        calls = (call for outer in site.lineage() for call in outer.calls)
+        taken = itertools.takewhile(lambda call: syntax.taker_of(call), calls)
+        names = (
+            self._program.name_of(site, site.equation.outvars[0]),
+            *map(syntax.assigned_name, taken),
+            site.scope.rpartition("/")[2],
+        )
+        return next(filter(None, names), "")
 
     def _exchanges(self, site: Site) -> list[Exchange]:
         equation, calls = site.equation, self._seen.get(site.number, {})
@@ -169,14 +197,15 @@ class Probe:
         ]
         operand, output = (variable.aval for variable in equation.invars[:2])
         row_bytes = int(np.prod(operand.shape[1:])) * operand.dtype.itemsize
-        found = []
+        found, name = [], self._name(site)
         for number in range(max(map(len, calls.values()), default=0)):
             # Under a cond or while, one group may run more exchanges than another.
             present = [g for g in groups if len(calls.get(mesh.position[g[0]], ())) > number]
             seen = [calls[mesh.position[device]][number] for group in present for device in group]
-            sent, received = (
-                np.array([s[i] for s in seen]) if len(seen[0]) > 4 else None for i in (4, 5)
-            )
+            sent = received = None
+            if all(len(each) > 4 for each in seen):
+                rows = np.array([np.concatenate(each[4:]) for each in seen])
+                sent, received = np.split(rows, [operand.shape[0]], axis=1)
             exchange = Exchange(
                 site.source,
                 axes,
@@ -188,9 +217,10 @@ class Probe:
                 site=site.number,
                 backward=site.backward,
                 iteration=number if site.in_loop else None,
-                name=self._program.name_of(site, equation.outvars[0]),
+                name=name,
                 sent=sent,
                 received=received,
+                recomputed=site.recomputed,
             )
             found.append(exchange)
         return found

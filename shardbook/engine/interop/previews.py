@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import weakref
 from collections.abc import Callable
@@ -11,11 +12,13 @@ import numpy as np
 
 from shardbook.engine.interop import versions
 from shardbook.engine.interop.aliases import Array
-from shardbook.engine.interop.layouts import is_key
-from shardbook.model.layout import Layout
+from shardbook.engine.interop.layouts import is_key, itemsize
+from shardbook.model.layout import Block, Layout
 
 _WHOLE_BLOCK = 64
 _CORNER = (4, 8)
+_MOST_KEPT = 4096
+_MOST_FETCHED = 2**14
 
 Reader = Callable[[int], "np.ndarray | str"]
 """A device's corner, or the reason that there is none."""
@@ -42,40 +45,102 @@ def corner(
     return jax.random.key_data(value) if is_key(value.dtype) else value
 
 
+class Preview:
+    """An array's corners as ``layout`` splits it. It does not keep the array alive."""
+
+    def __init__(self, array: Array, layout: Layout) -> None:
+        self._layout, self._kept = layout, dict[int, np.ndarray | str]()
+        self._array: Callable[[], Array] = lambda: None
+        if isinstance(array, jax.Array) and layout.unreduced:
+            # JAX allows no weak reference to one. Each device has a partial sum of its own.
+            shape = corner_shape(layout.shard_shape)
+            self._sums = {
+                x.device.id: _window(x, (0,) * len(shape), shape) for x in array.addressable_shards
+            }
+        elif isinstance(array, jax.Array):
+            self._array = weakref.ref(array)
+        else:
+            # NumPy arrays can change later.
+            host = np.asarray(array)
+            windows = (
+                tuple(slice(a, a + n) for a, n in zip(*self._bounds(x))) for x in layout.blocks
+            )
+            self._kept = {n: np.array(host[window]) for n, window in enumerate(windows)}
+
+    def _bounds(self, block: Block) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Its corner's start and shape."""
+        return tuple(a for a, _ in block.ranges), corner_shape(
+            tuple(b - a for a, b in block.ranges)
+        )
+
+    def keep(self, most: int) -> int:
+        """Copies this many corners now, and says how many it took."""
+        array = self._array()
+        if array is None or array.is_deleted():
+            return 0
+        blocks = self._layout.blocks[:most]
+        own = {shard.device.id: shard for shard in array.addressable_shards}
+        self._kept |= {n: self._read(own, block) for n, block in enumerate(blocks)}
+        return len(blocks)
+
+    def __call__(self, device: int) -> np.ndarray | str:
+        if self._layout.unreduced:
+            return self._sums.get(device, _ELSEWHERE)
+        number, array = self._layout.block_number[device], self._array()
+        if number in self._kept:
+            return self._kept[number]
+        if array is None or array.is_deleted():
+            return f"The array is gone, and a picture keeps only its first {_MOST_KEPT:,} blocks."
+        return self._read(
+            {x.device.id: x for x in array.addressable_shards}, self._layout.blocks[number]
+        )
+
+    def _read(self, shards: dict[int, jax.Shard], block: Block) -> np.ndarray | str:
+        """The array may have come in another sharding, so a corner can span several shards."""
+        starts, shape = self._bounds(block)
+        likely = (shards[device] for device in block.devices[:1] if device in shards)
+        found, filled = None, np.zeros(shape, bool)
+        for shard in itertools.chain(likely, shards.values()):
+            origin = [index.start or 0 for index in shard.index]
+            low = np.maximum(starts, origin).astype(int)
+            high = np.minimum(np.add(starts, shape), np.add(origin, shard.data.shape)).astype(int)
+            window = tuple(map(slice, (low - starts).astype(int), (high - starts).astype(int)))
+            if not filled.size:
+                return np.zeros(shape)
+            if (high > low).all() and not filled[window].all():
+                part = _window(
+                    shard, tuple((low - origin).astype(int).tolist()), tuple((high - low).tolist())
+                )
+                found = (
+                    np.zeros(shape + part.shape[len(shape) :], part.dtype)
+                    if found is None
+                    else found
+                )
+                found[window], filled[window] = part, True
+            if found is not None and filled.all():
+                return found
+        return _ELSEWHERE
+
+
 def reader(array: Array, layout: Layout) -> Reader:
-    """Previews of ``array`` as ``layout`` splits it, without keeping the array alive."""
     if isinstance(array, jax.ShapeDtypeStruct) or not layout.mesh:
         return lambda _: "Only its shape is known."
-    if not isinstance(array, jax.Array):
-        # NumPy arrays can change later, so their corners are copied now.
-        host, shape = np.asarray(array), corner_shape(layout.shard_shape)
-        windows = [
-            tuple(slice(start, start + size) for (start, _), size in zip(block.ranges, shape))
-            for block in layout.blocks
-        ]
-        corners = [np.array(host[window]) for window in windows]
-        return lambda device: corners[layout.block_number[device]]
-    if layout.unreduced:
-        # JAX allows no weak reference to one. Each device has a partial sum of its own.
-        sums = {shard.device.id: _window(shard) for shard in array.addressable_shards}
-        return lambda device: sums.get(device, _ELSEWHERE)
-    reference = weakref.ref(array)
-    return lambda device: _read(reference(), layout, device)
+    return Preview(array, layout)
 
 
-def _read(array: Array, layout: Layout, device: int) -> np.ndarray | str:
-    if array is None or array.is_deleted():
-        return "The array no longer exists. Run the cell again to see its values."
-    wanted = [start for start, _ in layout.block_on(device).ranges]
-    shape = corner_shape(layout.shard_shape)
-    for shard in sorted(array.addressable_shards, key=lambda shard: shard.device.id != device):
-        starts = tuple(at - (index.start or 0) for at, index in zip(wanted, shard.index))
-        room = tuple(size - start for size, start in zip(shard.data.shape, starts))
-        if 0 in shape or all(start >= 0 and left > 0 for start, left in zip(starts, room)):
-            return _window(shard, starts, tuple(map(min, shape, room)))
-    return _ELSEWHERE
+def keep(readers: Readers) -> Readers:
+    """Copies corners while their arrays exist, so that a picture keeps its own values."""
+    left = _MOST_KEPT
+    for each in readers.values():
+        left -= each.keep(left) if left and isinstance(each, Preview) else 0
+    return readers
 
 
-def _window(shard: jax.Shard, *bounds: tuple[int, ...]) -> np.ndarray:
+def _window(shard: jax.Shard, starts: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
+    data = shard.data
+    # Slicing on the device would compile. NumPy sees a CPU's buffer without a copy.
+    is_cheap = shard.device.platform == "cpu" and itemsize(data.dtype) >= 1
+    if not is_key(data.dtype) and (is_cheap or data.size <= _MOST_FETCHED):
+        return np.array(np.asarray(data)[tuple(slice(a, a + n) for a, n in zip(starts, shape))])
     with versions.on_device(shard.device):
-        return np.asarray(corner(shard.data, *bounds))
+        return np.asarray(corner(data, starts, shape))

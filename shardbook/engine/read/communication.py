@@ -204,6 +204,7 @@ class Communication:
             consumer=consumer,
             remark=_remark(found, own, kept_share),
             kept_share=kept_share,
+            reduction=hlo.reduction(early, stage.module),
             **whereabouts(cause),
         )
         return collective, Cause(cause, moved)

@@ -6,12 +6,13 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
 from typing import Any
 
 import jax
 from jax.extend import core
-from jax.sharding import Mesh, NamedSharding, Sharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from shardbook.engine.diagnosis.explaining import Setting, explained
 from shardbook.engine.interop import (
@@ -191,6 +192,7 @@ def trace_function(
         jax_errors.with_names(title, [item.name for item in inputs]),
         trace_cache.traced_under(fingerprints.of_call(function, given.values())),
         naming_modules(),
+        _in_place_of_abstract(known),
     ):
         closed = jax.make_jaxpr(shardbook_program)(
             *(abstract(item.value, item.sharding) for item in inputs)
@@ -210,6 +212,14 @@ def trace_function(
     program.is_jitted = internals.jit_settings(function) is not None
     carried_state.link_state(program, by_increment=True)
     return program
+
+
+def _in_place_of_abstract(known: Mesh | AbstractMesh | None) -> AbstractContextManager[Any]:
+    """Arguments on an abstract mesh were given devices, and a context of it must match them."""
+    ambient = jax.sharding.get_abstract_mesh()
+    if known and (ambient.shape, ambient.axis_types) == (known.shape, known.axis_types):
+        return jax.sharding.use_abstract_mesh(known.abstract_mesh)
+    return nullcontext()
 
 
 def _without_compiler_options(

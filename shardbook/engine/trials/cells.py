@@ -9,9 +9,11 @@ from dataclasses import replace
 from shardbook.engine import pipeline
 from shardbook.engine.cell.runs import CellRun
 from shardbook.engine.execute.options import Options
+from shardbook.engine.interop.trees import holds_numbers
 from shardbook.engine.reflect import syntax
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trials.remembered import RememberedCell
+from shardbook.engine.trials.results import with_verdict
 from shardbook.engine.trials.signature import Signature, Specs
 from shardbook.engine.trials.subject import Subject
 from shardbook.engine.trials.wording import Wording
@@ -29,20 +31,31 @@ class Replanner:
         self.manual = tuple(
             filter(ran.bound.cell.manual_axes(ran.bound.mesh).__contains__, record.mesh.axes)
         )
+        self._sizes = record.mesh.sizes
+        constants = {
+            x.variable for x in ran.bound.variables.skeleton.kept if holds_numbers(x.value)
+        }
+        outputs = {leaf.variable for leaf in ran.results.leaves} & set(ran.bound.cell.body.reads)
+        # A NumPy array that the cell has replaced is an argument next time.
+        self._replaced: Specs = {("input", name): () for name in sorted(constants & outputs)}
         self._options = replace(
             ran.execution.options, plan=True, activations=False, progress=Options().progress
         )
 
     def plan(self, sizes: tuple[int, ...], changes: Specs) -> tuple[str, Callable[[], Record]]:
-        """The magic line, and what compiles it."""
-        line, cell = self.signature.changed(changes, sizes)
+        """The whole cell, and what compiles it."""
+        line, cell = self.signature.changed({**self._replaced, **changes}, sizes, names_mesh=True)
 
         def planned() -> Record:
             with pipeline.engaged():
-                run = CellRun.of(*self.remembered.traced(cell, sizes), self._options)
-                return run.account().record
+                bound, program, results = self.remembered.traced(cell, sizes)
+                record = CellRun.of(bound, program, results, self._options).account().record
+                if not any(site.primitive == "shard_map" for site in program.sites.all):
+                    return record
+                original = self.remembered.traced(self.remembered.cell, self._sizes)[1]
+                return with_verdict(record, original, program)
 
-        return line, planned
+        return "\n".join([line, *cell.body.lines[1:]]), planned
 
 
 def _specs(changes: Sequence[Change]) -> Specs:

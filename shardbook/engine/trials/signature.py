@@ -105,9 +105,17 @@ class Signature:
             and self.spec(("output", value.name)) != self.spec(("input", value.name))
         }
 
-    def changed(self, changes: Specs, sizes: tuple[int, ...] | None = None) -> tuple[str, Cell]:
+    def changed(
+        self, changes: Specs, sizes: tuple[int, ...] | None = None, *, names_mesh: bool = False
+    ) -> tuple[str, Cell]:
+        """With ``names_mesh``, the line means the same after a later ``%mesh``."""
         cell, mesh, changes = self._cell, self._mesh, {**self._drifting(), **changes}
-        if not changes and sizes in (None, mesh.sizes):
+        # Sizes cannot spell a mesh of mixed axis types.
+        names_mesh &= (
+            len(mesh.explicit) in (0, len(mesh.axes)) and ("option", "--mesh") not in cell.typed
+        )
+        names_mesh |= sizes not in (None, mesh.sizes)
+        if not (changes or names_mesh):
             return cell.body.lines[0], cell
         # An array that was a constant has no leaf.
         known = {leaf.name for leaf in self._inputs}
@@ -125,7 +133,7 @@ class Signature:
             words += ["->", *(entry for entry, _ in outputs.values())]
             changed = replace(changed, outputs={name: spec for name, (_, spec) in outputs.items()})
         options = {name: text for (role, name), text in cell.typed.items() if role == "option"}
-        if sizes and sizes != mesh.sizes:
+        if sizes and names_mesh:
             shape = " ".join(f"{axis_token(axis)}={size}" for axis, size in zip(mesh.axes, sizes))
             options["--mesh"] = f'--mesh "{shape}{" --explicit" if mesh.explicit else ""}"'
         return " ".join([*words, *options.values()]), changed

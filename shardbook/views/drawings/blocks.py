@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,8 +32,11 @@ _CARD = (3, 6)
 
 def format_number(number: object, digits: int = 4) -> str:
     value = np.asarray(number).item()
-    if isinstance(value, float) and value.is_integer() and abs(value) < 1e6:
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e12:
         return str(int(value))
+    if isinstance(value, float) and 10 ** (digits - 1) <= abs(value) < 1e12:
+        # An exponent would take more room than the digits that it hides.
+        return f"{value:.2f}".rstrip("0").rstrip(".") if digits > 2 else f"{value:.0f}"
     return f"{value:.{digits}g}" if isinstance(value, float | complex) else str(value)
 
 
@@ -45,15 +50,17 @@ def matrix_lines(array: np.ndarray, shape: tuple[int, ...], most: tuple[int, int
     """The leading rows and columns, aligned, with … wherever the block of ``shape`` goes on."""
     if not array.size:
         return ["empty"]
-    matrix = array.reshape(-1, array.shape[-1] if array.ndim else 1)
-    shown = matrix[: most[0], : most[1]]
-    cells = [list(map(format_number, row)) for row in shown]
+    array = np.atleast_1d(array)
+    whole = (*shape, *array.shape[len(shape) :])  # A key has a further dimension of integers.
+    places = list(itertools.islice(np.ndindex(array.shape[:-1]), most[0]))
+    cells = [list(map(format_number, array[place][: most[1]])) for place in places]
     width = max(len(cell) for row in cells for cell in row)
-    wider = max(shape[-1:] + matrix.shape[1:]) > shown.shape[1]
-    taller = max(int(np.prod(shape[:-1])), len(matrix)) > len(shown)
-    ending = " …" if wider else ""
-    lines = [" ".join(cell.rjust(width) for cell in row) + ending for row in cells]
-    return [*lines, "…"] if taller else lines
+    ending, lines, expected = " …" if whole[-1] > len(cells[0]) else "", [], 0
+    for place, row in zip(places, cells):
+        number = sum(at * math.prod(whole[dim + 1 : -1]) for dim, at in enumerate(place))
+        lines += ["…"] * (number > expected) + [" ".join(x.rjust(width) for x in row) + ending]
+        expected = number + 1
+    return lines + ["…"] * (expected < math.prod(whole[:-1]))
 
 
 def varying_text(value: Value) -> str:
@@ -152,7 +159,6 @@ def _cards(
             Label(box.x + 4, box.y + 8 + 12 * row, line, 9.5, fill=ON_COLOUR, bold=not row)
             for row, line in enumerate(lines)
         ]
-        scene.hotspots.append(
-            Hotspot(box, f"{mesh.describe_device(device)}: {format_array(blocks.corners[device])}")
-        )
+        values = matrix_lines(blocks.corners[device], shape, (16, 16))
+        scene.hotspots.append(Hotspot(box, "\n".join([mesh.describe_device(device), *values])))
         scene.cover(box.x + width, box.y + height)

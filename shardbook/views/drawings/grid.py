@@ -37,6 +37,7 @@ from shardbook.views.render.scene import (
 )
 
 _MOST_TILES_A_SIDE = 32
+_MOST_POINTED_SINGLY = 64
 _WIDTH_AIMED_AT = 400
 _WIDEST_GRID = 640
 _CAPTION_SIZE = 10.5
@@ -102,9 +103,7 @@ class Grid:
         else:
             lines.append(format_bytes(layout.nbytes))
         if len(layout.shape) > 2:
-            lines.append(
-                f"↓ dimension {', '.join(map(str, rows.dims))}  → dimension {cols.dims[0]}"
-            )
+            lines.append(f"dimension {', '.join(map(str, rows.dims))} down, {cols.dims[0]} across")
         for edge, noun in ((rows, "rows"), (cols, "columns")):
             lines += [f"… stands for {edge.hidden:,} more {noun} of tiles"] if edge.hidden else []
         if self.tied:
@@ -211,7 +210,7 @@ class Grid:
                 item.box for item in scene.items if isinstance(item, Label) and top < item.y < y0
             )
             right = max([right + 14, *(box.x + box.w + 6 for box in labelled)])
-            self._link_to_mesh(scene, boxes, right, max(y0 - 15, top))
+            self._link_to_mesh(scene, boxes, right, max(y0 - 26, top))
         caption = [shortened(line, 100) for line in self._caption()]
         if max(text_width(line, _CAPTION_SIZE) for line in caption) > right - 6:
             bottom = scene.height  # It would run into the mesh.
@@ -237,18 +236,31 @@ class Grid:
         layout, mesh = self.layout, self.layout.mesh
         assert mesh
         devices = mesh_panel.add_panel(scene, mesh, x, y, layout.block_number, compact=self.compact)
-        # A compact panel of this many devices is too fine to point at.
-        pointable = not self.compact or len(devices) <= 64
-        add = scene.hotspots.append
-        for number, block in enumerate(layout.blocks):
-            tile = [tiles[number]] if number in tiles else []
-            if not (tile or pointable):
-                continue
-            index, marks = block.index, [devices[device] for device in block.devices]
-            if tile:
-                add(Hotspot(tile[0], f"{index} on {format_ids(block.devices, 16)}", marks))
-            for device, box in zip(block.devices, marks) if pointable else ():
-                add(Hotspot(box, f"{mesh.describe_device(device)} holds {index}", tile))
+
+        def tip(block: Block) -> str:
+            return f"{block.index} on {format_ids(block.devices, 16)}"
+
+        def both_at_once() -> Iterator[Hotspot]:
+            for number, block in enumerate(layout.blocks):
+                # A compact panel of this many devices is too fine to point at.
+                if number in tiles or not self.compact:
+                    own = [tiles[number]] if number in tiles else []
+                    yield Hotspot([*own, *map(devices.__getitem__, block.devices)], tip(block))
+
+        if len(devices) > _MOST_POINTED_SINGLY:
+            scene.fine_hotspots = both_at_once
+        for number, block in enumerate(
+            layout.blocks if len(devices) <= _MOST_POINTED_SINGLY else ()
+        ):
+            tile, marks = (
+                [tiles[number]] if number in tiles else [],
+                [devices[d] for d in block.devices],
+            )
+            scene.hotspots += [Hotspot(box, tip(block), marks) for box in tile]
+            scene.hotspots += [
+                Hotspot(box, f"{mesh.describe_device(device)} holds {block.index}", tile)
+                for device, box in zip(block.devices, marks)
+            ]
         if self.picked is not None:
             own = tiles.get(layout.block_number[self.picked])
             outlined = [*filter(None, [own]), devices[self.picked]]

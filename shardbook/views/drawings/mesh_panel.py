@@ -33,9 +33,9 @@ def arrangement(mesh: MeshInfo, longest: int = _LONGEST_SIDE) -> tuple[int, str]
     """How many devices go in a row, and a legend for the directions."""
     count = len(mesh.devices)
     if len(mesh.axes) > 1 and max(mesh.sizes[-1], count // mesh.sizes[-1]) <= longest:
-        return mesh.sizes[-1], f"{format_axes(mesh.axes[:-1])}↓ {mesh.axes[-1]}→"
+        return mesh.sizes[-1], f"{format_axes(mesh.axes[:-1])} down, {mesh.axes[-1]} across"
     across = min(count, 4) if count <= 8 else min(2 ** math.ceil(math.log2(count) / 2), longest)
-    return across, f"{format_axes(mesh.axes)}→" if mesh.axes else "devices"
+    return across, f"along {format_axes(mesh.axes)}" if mesh.axes else "devices"
 
 
 def device_label(mesh: MeshInfo, device: int) -> str:
@@ -67,8 +67,11 @@ def add_panel(
     compact: bool = False,
 ) -> dict[int, Box]:
     """Draws the legend at ``y`` and the devices below it. Gives each device's box."""
-    scene.write(Label(x, y + 6, shortened(arrangement(mesh)[1], 24), 10, opacity=MUTED))
-    return _add_devices(scene, mesh, x, y + 15, colours, "compact" if compact else "plain")
+    lines = arrangement(mesh)[1].replace(" down, ", " down,\n").split("\n")
+    for line in lines:
+        scene.write(Label(x, y + 6, shortened(line, 24), 9, opacity=MUTED))
+        y += 11
+    return _add_devices(scene, mesh, x, y + 4, colours, "compact" if compact else "plain")
 
 
 def _add_devices(
@@ -104,7 +107,7 @@ def _add_devices(
 def _mesh_scene(mesh: MeshInfo) -> Scene:
     """Where the rows and columns are the mesh's own, their edges name the axes."""
     scene, (across, legend) = Scene(), arrangement(mesh)
-    if len(mesh.axes) < 2 or "↓" not in legend:
+    if len(mesh.axes) < 2 or not legend.endswith(" across"):
         scene.write(Label(0, 6, shortened(legend, 60), 10, opacity=MUTED))
         boxes = _add_devices(scene, mesh, 0, 15, {}, "large")
     else:

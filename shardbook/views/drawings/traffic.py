@@ -96,7 +96,9 @@ class Traffic:
     def scene(self) -> Scene:
         scene, per_cell = Scene(), self._per_cell
         pooled = f", {per_cell}×{per_cell} devices a cell" if per_cell > 1 else ""
-        scene.write(Label(0, 6, f"{self.unit}: sender↓ receiver→{pooled}", 10, opacity=MUTED))
+        scene.write(
+            Label(0, 6, f"{self.unit}: senders down, receivers across{pooled}", 10, opacity=MUTED)
+        )
         self._draw_cells(scene)
         self._draw_outlines(scene)
         self._draw_loads(scene)

@@ -174,8 +174,9 @@ def notations(value: Value) -> list[Part]:
 
 def device_document(value: Value, device: int, corner: np.ndarray | str) -> Document:
     if value.layout and value.layout.mesh:
-        mesh, shape = value.layout.mesh, value.layout.shard_shape
-        holds = f"holds {value.name}{value.layout.block_on(device).index}"
+        mesh, block = value.layout.mesh, value.layout.block_on(device)
+        shape = tuple(stop - start for start, stop in block.ranges)
+        holds = f"holds {value.name}{block.index}"
     else:
         assert value.blocks
         mesh, shape, holds = (

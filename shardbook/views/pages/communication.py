@@ -95,8 +95,12 @@ def _line_cells(group: Sequence[Priced], callers: Callers) -> list[str]:
 
 
 def totals_line(record: Record) -> Paragraph:
-    each = (f"{axes_label(axes)}: {sent(x)}" for axes, x in traffic_by_axes(record).items())
-    return Paragraph("; ".join(each), lead="Sent per device, by mesh axis:")
+    each = (
+        f"{axes_label(axes)}: {sent(x)}"
+        for axes, x in traffic_by_axes(record).items()
+        if axes or x.sent or not x.is_exact
+    )
+    return Paragraph("; ".join(each) or "nothing", lead="Sent per device, by mesh axis:")
 
 
 def by_line(record: Record) -> list[Part]:

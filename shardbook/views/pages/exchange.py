@@ -10,28 +10,29 @@ import numpy as np
 
 from shardbook.analysis.ragged import Fault, FaultKind, faults
 from shardbook.model.exchange import Exchange, Transfer
-from shardbook.model.flow import Buffer, Flow, Piece, Ribbon
+from shardbook.model.flow import Buffer, Flow, Ribbon
 from shardbook.model.units import format_axes, format_bytes, plural
-from shardbook.views.drawings.blocks import format_array, format_number
 from shardbook.views.drawings.offset_tables import offset_tables
 from shardbook.views.drawings.ribbons import flow_scene
+from shardbook.views.drawings.row_buffers import (
+    Span,
+    are_few,
+    clipped,
+    row_buffer,
+    row_text,
+    values_text,
+)
 from shardbook.views.drawings.traffic import Traffic
 from shardbook.views.render.document import Drawing, Paragraph, Part, Row, Table
 from shardbook.views.render.scene import Scene
 
 _MATRIX_LEADS_FROM_DEVICES = 16
 _MATRIX_LEADS_FROM_ROWS = 2000
-_MOST_ROWS_DRAWN_SINGLY = 64
 _MOST_RIBBONS = 300
 _MOST_LISTED = 64
 _ARRAYS_TOP = 184
 _WIDEST = 1000
 _PAGE = 16
-
-
-def _clipped(start: int, size: int, length: int) -> tuple[int, int]:
-    first = min(max(start, 0), length)
-    return first, max(min(start + size, length) - first, 0)
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class ExchangeView:
     receiver: int | None = None
     step: int = 0
     """Shows the transfers up to this one, counting from 1; all of them if 0."""
+    row: int | None = None
+    """Of the sender's operand."""
 
     @cached_property
     def transfers(self) -> list[Transfer]:
@@ -70,6 +73,10 @@ class ExchangeView:
         first = max(self.step - 1, 0) // _PAGE * _PAGE
         return slice(first, first + _PAGE)
 
+    @cached_property
+    def _is_drawn_singly(self) -> bool:
+        return are_few((t.src, t.dst, t.size) for t in self.transfers[self._page])
+
     def _heading(self) -> Paragraph:
         exchange = self.exchange
         padded = exchange.bytes_if_padded
@@ -86,8 +93,7 @@ class ExchangeView:
     def _legend(self) -> Paragraph:
         text = "Colour follows the sender. Dashed rows are not sent, or not written"
         text += ", by these transfers." if self._is_filtered else "."
-        if max(self.exchange.operand_rows, self.exchange.output_rows) > _MOST_ROWS_DRAWN_SINGLY:
-            text += f" In a buffer of over {_MOST_ROWS_DRAWN_SINGLY} rows, numbers count rows."
+        text += "" if self._is_drawn_singly else " Numbers count rows."
         if self._faulty:
             text += " Red marks a fault."
         first, count = self._page.start, len(self.transfers)
@@ -102,8 +108,12 @@ class ExchangeView:
         exchange, chosen = self.exchange, {self.sender, self.receiver} - {None}
         group = next((group for group in exchange.groups if chosen and chosen <= set(group)), None)
         if group and len(exchange.devices) >= max(len(group) + 1, _MATRIX_LEADS_FROM_DEVICES):
-            return [self._heading(), *replace(self, exchange=exchange.within(group))._diagram()]
-        return [self._heading(), *self._diagram()]
+            return [
+                self._heading(),
+                *self._row(),
+                *replace(self, exchange=exchange.within(group))._diagram(),
+            ]
+        return [self._heading(), *self._row(), *self._diagram()]
 
     def _diagram(self) -> list[Part]:
         exchange = self.exchange
@@ -135,12 +145,19 @@ class ExchangeView:
         return [both, *table, self._legend()]
 
     def _values(self, t: Transfer) -> str:
-        sent = self.exchange.sent
-        if sent is None:
-            return ""
-        start, size = _clipped(t.src_offset, t.size, self.exchange.operand_rows)
-        text = format_array(sent[self.exchange.devices.index(t.src), start : start + min(size, 8)])
-        return f"{text}…" if size > 8 else text
+        return values_text(self.exchange.sent_by(t.src), t.src_offset, t.size)
+
+    def _row(self) -> list[Part]:
+        exchange, sender, row = self.exchange, self.sender, self.row
+        if sender is None or row is None:
+            return []
+        goes = [
+            f"to device {t.dst}, row {t.dst_offset + row - t.src_offset}"
+            for t in exchange.transfers
+            if t.src == sender and 0 <= row - t.src_offset < t.size
+        ]
+        text = f"goes {' and '.join(goes)}" if goes else "is not sent"
+        return [Paragraph(f"{text}.", lead=row_text(exchange.sent_by(sender), sender, row))]
 
     def _table(self, transfers: list[Transfer]) -> Table:
         rows = [
@@ -159,40 +176,11 @@ class ExchangeView:
     def _listing(self) -> str:
         return "\n".join("    " + line for line in self._table(self.transfers).lines())
 
-    def _buffer(
-        self,
-        device: int,
-        length: int,
-        slices: list[tuple[int, int, int]],
-        values: np.ndarray | None,
-    ) -> Buffer:
-        """``slices`` are ``(start, size, colour)``."""
-        spans = [(*_clipped(start, size, length), number) for start, size, number in slices]
-        if length > _MOST_ROWS_DRAWN_SINGLY:
-            return Buffer(
-                device, length, tuple(Piece(a, n, str(n), (c,)) for a, n, c in spans if n)
-            )
-        owners: list[dict[int, None]] = [{} for _ in range(length)]
-        for start, size, number in spans:
-            for row in range(start, start + size):
-                owners[row][number] = None
-        partial = values is self.exchange.received and (self.step or self.sender is not None)
-        row_values = None if values is None else values[self.exchange.devices.index(device)]
-
-        def label(row: int) -> str:
-            if row_values is None or (partial and not owners[row]):
-                return "" if owners[row] else "·"
-            return "?" if len(owners[row]) > 1 else format_number(row_values[row], digits=2)
-
-        return Buffer(
-            device, length, tuple(Piece(r, 1, label(r), tuple(owners[r])) for r in range(length))
-        )
-
     def _ribbon(self, t: Transfer, number: int) -> Ribbon:
         exchange = self.exchange
         (start, readable), (landing, writable) = (
-            _clipped(t.src_offset, t.size, exchange.operand_rows),
-            _clipped(t.dst_offset, t.size, exchange.output_rows),
+            clipped(t.src_offset, t.size, exchange.operand_rows),
+            clipped(t.dst_offset, t.size, exchange.output_rows),
         )
         tip = (
             f"device {t.src}: input_offsets[{t.slot}]={t.src_offset}, "
@@ -228,14 +216,22 @@ class ExchangeView:
             involved = chosen.union(*((t.src, t.dst) for t in page))
             peers = [device for device in peers if device in involved]
         ribbons = {t: self._ribbon(t, number[t.src]) for t in shown}
+        singly, is_partial = self._is_drawn_singly, bool(self.step) or self.sender is not None
+
+        def landing(device: int, slices: list[Span], values: np.ndarray | None) -> Buffer:
+            rows = exchange.output_rows
+            return row_buffer(
+                device, rows, slices, values, singly=singly, shows_unused=not is_partial
+            )
+
         flow = Flow(
             tuple(
-                self._buffer(d, exchange.operand_rows, sent[d], exchange.sent)
+                row_buffer(d, exchange.operand_rows, sent[d], exchange.sent_by(d), singly=singly)
                 for d in peers
                 if self.sender in (None, d)
             ),
             tuple(
-                self._buffer(d, exchange.output_rows, landed[d], exchange.received)
+                landing(d, landed[d], exchange.received_by(d))
                 for d in peers
                 if self.receiver in (None, d)
             ),
@@ -252,7 +248,7 @@ class ExchangeView:
         }
         scene = flow_scene(
             flow,
-            widest_unit=34,
+            of_rows=True,
             marks=marks,
             focus=ribbons[shown[-1]] if self.step and shown else None,
             fault_rows=self._fault_rows(),
@@ -270,5 +266,5 @@ class ExchangeView:
         for fault in self._faults:
             t = fault.transfers[-1]
             size = fault.rows if fault.kind is FaultKind.OVERLAP else t.size
-            found.append((t.dst, *_clipped(t.dst_offset, size, self.exchange.output_rows)))
+            found.append((t.dst, *clipped(t.dst_offset, size, self.exchange.output_rows)))
         return found

@@ -19,8 +19,8 @@ from shardbook.views.render.document import Drawing, Paragraph, Part, Row, Table
 _MOST_DEVICES_AS_RIBBONS = 16
 _MEANINGS = {
     "all-gather": "Every device ends with all the group's blocks, in order.",
-    "all-reduce": "Every device ends with the sum (or maximum, or minimum) of the group's blocks.",
-    "reduce-scatter": "The blocks are summed, and each device keeps one part of the sum.",
+    "all-reduce": "Every device ends with the {} of the group's blocks.",
+    "reduce-scatter": "Each device keeps one part of the {} of the group's blocks.",
     "all-to-all": (
         "Each device cuts its block into parts, and sends part j to the group's device j."
     ),
@@ -91,7 +91,7 @@ def _scope(collective: Collective, flow: Flow | None) -> str:
 
 def collective_document(collective: Collective) -> list[Part]:
     maker = "JAX, for the gradient" if collective.inserted else "the compiler"
-    origin = "written" if collective.written else f"inserted by {maker}"
+    origin = "written in your code" if collective.written else f"inserted by {maker}"
     source = collective.source
     parts: list[Part] = [
         Paragraph(
@@ -110,7 +110,11 @@ def collective_document(collective: Collective) -> list[Part]:
     return [
         *parts,
         _flow_drawing(flow) if flow else _pairs_matrix(collective),
-        Paragraph(_MEANINGS[collective.kind] + _scope(collective, flow), "muted"),
+        Paragraph(
+            _MEANINGS[collective.kind].format(collective.reduction or "combination")
+            + _scope(collective, flow),
+            "muted",
+        ),
     ]
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from shardbook.analysis.ragged import faults
 from shardbook.model.record import Record
 from shardbook.model.units import plural
 from shardbook.views.pages import arrays, lines, overview
@@ -15,6 +14,7 @@ from shardbook.views.pages.estimate import estimate_lines, time_chart
 from shardbook.views.pages.exchange import ExchangeView
 from shardbook.views.pages.findings import evidence, finding_boxes
 from shardbook.views.pages.memory import course_chart, largest_buffers, memory_line
+from shardbook.views.pages.trips import opening, trips
 from shardbook.views.render.document import Fold, Paragraph, Part, Row, contained
 
 _MOST_GRIDS = 4
@@ -92,16 +92,13 @@ def _body(record: Record) -> list[Part]:
     ]
 
 
-def first_exchange(record: Record) -> int:
-    """The one to open with: the first that went wrong, if any did."""
-    return next((n for n, exchange in enumerate(record.exchanges) if faults(exchange)), 0)
-
-
 def _first_diagram(record: Record) -> list[Part]:
     if not record.exchanges:
         return []
-    shown = ExchangeView(record.exchanges[first_exchange(record)]).document()
-    if others := len(record.exchanges) - 1:
+    found = trips(record.exchanges)
+    number, run = opening(found)
+    shown = [*found[number].view(run).document(), *found[number].chart(run)]
+    if others := len(record.exchanges) - len(found[number].runs[run]):
         shown.append(Paragraph(f"{plural(others, 'more exchange')} ran.", "muted"))
     return shown
 
@@ -134,8 +131,9 @@ def answer(record: Record) -> Answer:
 
 
 def _other_diagrams(record: Record, most: int | None = _MOST_EXCHANGES_PRINTED - 1) -> list[Part]:
-    first = first_exchange(record)
-    others = [e for n, e in enumerate(record.exchanges) if n != first]
+    found = trips(record.exchanges)
+    number, run = opening(found) if found else (0, 0)
+    others = [e for e in record.exchanges if (e,) != found[number].runs[run]]
     return [part for exchange in others[:most] for part in ExchangeView(exchange).document()]
 
 

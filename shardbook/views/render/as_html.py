@@ -98,7 +98,7 @@ def _html(part: Part) -> str:
         return _table_html(part.head) + rest
     if isinstance(part, Row):
         return f'<div class="sb-row">{"".join(map(_html, part.parts))}</div>'
-    return f'<div class="sb-scroll">{to_svg(part.scene, themed=True)}</div>'
+    return f'<div class="sb-scroll">{to_svg(part.scene, "page")}</div>'
 
 
 def to_html(document: Document) -> str:

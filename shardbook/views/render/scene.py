@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -111,11 +111,19 @@ Item = Rects | Band | Label
 class Hotspot(NamedTuple):
     """While the pointer is over ``area``, it and the ``marks`` are outlined."""
 
-    area: Box | Band
+    area: Box | Band | list[Box | Band]
     tip: str
     marks: Sequence[Box] = ()
     pick: str = ""
     """What a click on it chooses."""
+
+
+class Mover(NamedTuple):
+    """Rows that slide along a ribbon, in a live picture."""
+
+    band: Band
+    start: float
+    seconds: float
 
 
 @dataclass
@@ -125,6 +133,9 @@ class Scene:
     items: list[Item] = field(default_factory=list)
     hotspots: list[Hotspot] = field(default_factory=list)
     parts: list[tuple[float, float, Scene]] = field(default_factory=list)
+    movers: list[Mover] = field(default_factory=list)
+    fine_hotspots: Callable[[], Iterable[Hotspot]] = tuple
+    """Too many for a file, so only a live picture has them."""
 
     def cover(self, x: float, y: float) -> None:
         self.width, self.height = max(self.width, x), max(self.height, y)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
 import ipywidgets as widgets
+from traitlets import TraitError
 
 from shardbook.analysis.choices import Axes, SpecRules
 from shardbook.model.layout import Spec
@@ -58,7 +60,7 @@ def show(widget: Widget, visible: bool) -> None:
     widget.layout.display = None if visible else "none"
 
 
-def _failure(error: Exception) -> Document:
+def failure(error: Exception) -> Document:
     """An error in a widget's callback would go to a log that nobody reads, so it is shown."""
     return [Paragraph(str(error), "error", f"{type(error).__name__}:")]
 
@@ -67,7 +69,7 @@ def repaint(target: Widget, build: Callable[[], Document]) -> None:
     try:
         target.value = to_html(build())
     except Exception as error:
-        target.value = to_html(_failure(error))
+        target.value = to_html(failure(error))
 
 
 @contextmanager
@@ -80,8 +82,41 @@ def busy(status: Widget, text: str) -> Iterator[None]:
 
 
 def on_change(widget: Widget, react: Callable[[], None]) -> Widget:
-    widget.observe(lambda _: react(), "value")
+    def changed(_: object) -> None:
+        widget.was_set = True
+        react()
+
+    widget.observe(changed, "value")
     return widget
+
+
+Settings = dict[tuple[str, int], Any]
+"""By a control's description, and the number of those before it that share it."""
+
+
+def _visible_controls(root: Widget) -> Iterator[tuple[tuple[str, int], Widget]]:
+    """It looks into a box only on reaching it, so a panel that was just opened is included."""
+    seen, waiting = Counter[str](), [root]
+    while waiting:
+        widget = waiting.pop()
+        if widget.layout.display != "none":
+            if description := getattr(widget, "description", ""):
+                yield (description, seen[description]), widget
+                seen[description] += 1
+            waiting += reversed(getattr(widget, "children", ()))
+
+
+def settings_of(root: Widget) -> Settings:
+    """What the user has changed."""
+    controls = ((k, w) for k, w in _visible_controls(root) if getattr(w, "was_set", False))
+    return {key: getattr(widget, "label", widget.value) for key, widget in controls}
+
+
+def restore(root: Widget, settings: Settings) -> None:
+    for key, widget in _visible_controls(root):
+        if key in settings:
+            with suppress(TraitError):  # This picture has no such choice.
+                setattr(widget, "label" if hasattr(widget, "label") else "value", settings[key])
 
 
 class Choice(Generic[T]):
@@ -109,8 +144,12 @@ class Choice(Generic[T]):
     def value(self) -> T:
         return self._values[self.widget.value]
 
+    def choose(self, value: T) -> None:
+        """As the user would."""
+        self.widget.value = self._values.index(value)
+
     def offer(self, options: Sequence[tuple[str, T]], chosen: T) -> None:
-        self._quiet = True
+        self._quiet, was_set = True, getattr(self.widget, "was_set", False)
         try:
             self._values = [value for _, value in options]
             labels = tuple((label, number) for number, (label, _) in enumerate(options))
@@ -119,7 +158,7 @@ class Choice(Generic[T]):
                     self.widget.options = labels
                 self.widget.value = self._values.index(chosen) if chosen in self._values else 0
         finally:
-            self._quiet = False
+            self._quiet, self.widget.was_set = False, was_set
 
 
 class SpecPicker:
@@ -162,7 +201,10 @@ class Tabs:
         panels: Mapping[str, Callable[[], Widget]],
         on_open: Callable[[str], None] = lambda _: None,
         status: Widget | None = None,
+        *,
+        stays_open: bool = False,
     ) -> None:
+        self._stays_open = stays_open
         self._panels, self._on_open = panels, on_open
         self._built: dict[str, Widget] = {}
         self._buttons = {
@@ -181,6 +223,9 @@ class Tabs:
 
     def _toggled(self, title: str) -> None:
         is_open = self._buttons[title].value
+        if self._stays_open and not any(button.value for button in self._buttons.values()):
+            self.open(title)
+            return
         if is_open:
             for other in self._buttons.keys() - {title}:
                 self._buttons[other].value = False
@@ -194,7 +239,7 @@ class Tabs:
         try:
             return self._panels[title]()
         except Exception as error:
-            return page(_failure(error))
+            return page(failure(error))
 
 
 def tabs(panels: Mapping[str, Callable[[], Widget]]) -> Widget:

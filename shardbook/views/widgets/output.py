@@ -1,8 +1,13 @@
 """Puts a picture in a cell's output, so that it shows exactly once, live or not.
 
-There are two outputs: the widget, then a still image with the real text. The live widget's
-style hides the image. The image's style hides a dead widget before it. In one MIME bundle they
-would reopen as "model not found", and untrusted notebooks drop inline SVG but keep an ``<img>``.
+There are three outputs: the widget, and the still twice, as no one kind shows everywhere.
+
+1. The widget. With the still in its bundle, it would reopen as "model not found".
+2. For an untrusted notebook, an ``<img>``; also the real text. Exports would print that HTML as
+   markup, but they and trusted notebooks prefer its script, which only hides a dead widget.
+3. For trusted notebooks and exports, the SVG. Untrusted ones drop it.
+
+The live widget's style hides both stills.
 """
 
 from __future__ import annotations
@@ -28,8 +33,9 @@ from shardbook.views.render.svg import escape, to_svg
 MOST_LIVE = 48
 """Older widgets are closed, and their stills appear in their place."""
 _HIDE_DEAD_WIDGET = (
-    "<style>.jp-OutputArea-child:not(:has(.sb-live,.sb-still))"
-    ":has(+.jp-OutputArea-child .sb-still){display:none}</style>"
+    "if (typeof element == 'object') element.innerHTML = '<i class=sb-still></i><style>"
+    ".jp-OutputArea-child:has(i.sb-still),.jp-OutputArea-child:not(:has(.sb-live))"
+    ":has(+.jp-OutputArea-child i.sb-still){display:none}</style>'"
 )
 # Jupyter takes a control's keys for its own shortcuts: arrows leave the cell, and x cuts it. Only
 # an attribute prevents that, and ipywidgets cannot set one. Shift+Enter and Ctrl+S stay Jupyter's.
@@ -87,7 +93,7 @@ def _retire(controls: Any) -> None:
             controls.close(widget)
 
 
-def publish(still: Document, text: str, live: Callable[[], Any] | None = None) -> None:
+def publish(still: Document, text: str, live: Callable[[], Any]) -> None:
     if not is_notebook():
         print(text, flush=True)
         return
@@ -105,19 +111,25 @@ def publish(still: Document, text: str, live: Callable[[], Any] | None = None) -
     )
     shown = contained(
         "its controls",
-        live or (lambda: controls.unfolding(still)),
+        live,
         lambda apology: controls.page([*still, apology]),
     )
     widget = controls.column(style, shown).add_class("sb-live")
     _live.append((_this_run(), widget))
     view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
     display({_WIDGET_VIEW: view, "text/plain": ""}, raw=True)
-    image = base64.b64encode(to_svg(to_scene(still), hover=False).encode()).decode()
+    svg = to_svg(to_scene(still), "still", f"{tag} {tag}-svg")
+    # A front end that prefers HTML to scripts shows the image, and so must hide the SVG.
     html = (
-        f'<div class="sb-still {tag}">{_HIDE_DEAD_WIDGET}<img alt="{escape(text[:300])}" '
-        f'style="max-width:100%" src="data:image/svg+xml;base64,{image}"></div>'
+        f'<div class="sb-still {tag}"><style>.{tag}-svg{{display:none}}</style>'
+        f'<img alt="{escape(text[:300])}" style="max-width:100%" '
+        f'src="data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"></div>'
     )
-    display({"text/html": html, "text/plain": text}, raw=True)
+    display(
+        {"application/javascript": _HIDE_DEAD_WIDGET, "text/html": html, "text/plain": text},
+        raw=True,
+    )
+    display({"image/svg+xml": svg, "text/plain": ""}, raw=True)
 
 
 def warn(paragraphs: Document) -> None:

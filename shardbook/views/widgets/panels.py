@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import ipywidgets as widgets
 
 from shardbook.analysis.totals import like_collectives
-from shardbook.model.exchange import Exchange
 from shardbook.model.record import Record
 from shardbook.views.pages import communication, lines, memory, movement, overview, report
-from shardbook.views.pages.exchange import ExchangeView
 from shardbook.views.render.document import Document, Paragraph
 from shardbook.views.render.scene import shortened
 from shardbook.views.widgets.arrays import Readers, inspector, with_picks
@@ -28,46 +26,9 @@ from shardbook.views.widgets.controls import (
     tabs,
     unfolding,
 )
+from shardbook.views.widgets.exchanges import exchange_widget
 
 _MOST_ROWS = 40
-
-
-def _origin(exchange: Exchange) -> str:
-    """A helper's own line tells apart the exchanges that one line of the cell causes."""
-    via = exchange.source.via
-    return f"{exchange.label}, through {shortened(via, 56)}" if via else exchange.label
-
-
-def exchange_widget(exchanges: Sequence[Exchange], start: int = 0) -> Widget:
-    def current() -> ExchangeView:
-        return ExchangeView(which.value, sender.value, receiver.value, step.value)
-
-    def devices() -> list[tuple[str, int | None]]:
-        return [("all", None), *((str(device), device) for device in which.value.devices)]
-
-    def filtered() -> None:
-        for choice in (sender, receiver):
-            choice.offer(devices(), choice.value)
-        step.value = 0
-        step.max = play.max = len(current().transfers)
-        repaint(view, lambda: current().document())
-
-    which = Choice(
-        "Exchange",
-        [(f"{n + 1}. {_origin(e)}", e) for n, e in enumerate(exchanges)],
-        filtered,
-        start,
-    )
-    show(which.widget, len(exchanges) > 1)
-    sender: Choice[int | None] = Choice("Sender", devices(), filtered)
-    receiver: Choice[int | None] = Choice("Receiver", devices(), filtered)
-    count = len(which.value.transfers)
-    step = widgets.IntSlider(description="Transfer", max=count)
-    play = widgets.Play(max=count, interval=600, show_repeat=False)
-    on_change(step, lambda: repaint(view, lambda: current().document()))
-    widgets.link((play, "value"), (step, "value"))
-    view = page(current().document())
-    return column(row(which.widget, sender.widget, receiver.widget, step, play), view)
 
 
 def _stepper(record: Record) -> Widget:
@@ -157,7 +118,7 @@ def report_widget(
     try_fixes: Callable[[Record], Record] | None = None,
 ) -> Widget:
     panels = _panels(record, readers, what_if)
-    exchanges = partial(exchange_widget, record.exchanges, report.first_exchange(record))
+    exchanges = partial(exchange_widget, record.exchanges)
     if not overview.has_many_arrays(record):
         parts = [_findings(record, report.heading, try_fixes)]
         parts += [exchanges()] if record.exchanges else []

@@ -15,12 +15,12 @@ import numpy as np
 from shardbook.analysis.choices import SpecRules
 from shardbook.analysis.moves import Reshard
 from shardbook.model.errors import ShardbookError
-from shardbook.model.layout import Layout
+from shardbook.model.layout import Layout, Spec
 from shardbook.model.mesh import MeshInfo
 from shardbook.model.record import Collective, Record, Value
+from shardbook.model.units import format_axes
 from shardbook.views.drawings.blocks import format_array
 from shardbook.views.pages import arrays, movement, report
-from shardbook.views.pages.exchange import ExchangeView
 from shardbook.views.render.document import Document, Paragraph, Table
 from shardbook.views.widgets.controls import (
     Choice,
@@ -32,9 +32,13 @@ from shardbook.views.widgets.controls import (
     on_change,
     page,
     repaint,
+    replace_children,
+    restore,
     row,
+    settings_of,
     show,
 )
+from shardbook.views.widgets.exchanges import exchange_widget
 from shardbook.views.widgets.send_matrix import SendMatrix
 
 _MOST_DEVICES = 1024
@@ -46,7 +50,7 @@ class Engine:
     """What the playground asks of JAX."""
 
     code: Callable[..., str]
-    plan_reshard: Callable[[Layout, Layout], Sequence[Collective] | str]
+    plan_reshard: Callable[[Layout, Layout], Sequence[Collective]]
     collectives: Sequence[str]
     run_collective: Callable[[MeshInfo, str, str], tuple[Record, np.ndarray, np.ndarray, str]]
     run_exchange: Callable[[tuple[tuple[int, ...], ...]], tuple[Record, str]]
@@ -103,11 +107,36 @@ def _run_table(mesh: MeshInfo, axis: str, before: np.ndarray, after: np.ndarray)
     return Table(["device", "before", "after the real run"], rows)
 
 
+class _KeptSpec:
+    """A spec that outlasts a shape or a mesh that it does not suit."""
+
+    def __init__(self, wanted: Spec, react: Callable[[], None]) -> None:
+        def picked() -> None:
+            self.wanted = self._picker.spec
+            react()
+
+        self.wanted = wanted
+        self._picker: SpecPicker = SpecPicker(picked)
+        self.widget = self._picker.widget
+
+    def applied(self, layout: Layout, mesh: MeshInfo) -> tuple[Layout, list[Paragraph]]:
+        """With a note on each dimension that cannot be split as it was."""
+        self._picker.offer(SpecRules(layout.shape, mesh.shape), self.wanted)
+        notes = []
+        for dim, (size, axes, kept) in enumerate(zip(layout.shape, self.wanted, self._picker.spec)):
+            if axes != kept:
+                why = f"The mesh lacks {format_axes([a for a in axes if a not in mesh.axes])}"
+                if set(axes) <= set(mesh.axes):
+                    why = f"{size} does not divide over {format_axes(axes)} = {mesh.size(axes)}"
+                now = f"split over {format_axes(kept)}" if kept else "left whole"
+                notes.append(Paragraph(f"{why}, so dimension {dim} is {now} for now.", "warning"))
+        return layout.with_spec(self._picker.spec, mesh), notes
+
+
 class Playground:
     def __init__(self, start: Layout, engine: Engine) -> None:
         assert start.mesh
-        self._engine, self._layout = engine, start
-        self._status, self._problem = widgets.HTML(), page()
+        self._engine, self._status = engine, widgets.HTML()
         self._painters: dict[str, Callable[[], None]] = {}
         self._open = "Layout"
         field = {"continuous_update": False, "layout": {"width": "15em"}}
@@ -115,24 +144,22 @@ class Playground:
         self._mesh = widgets.Text(
             " ".join(f"{a}={n}" for a, n in start.mesh.shape.items()), description="Mesh", **field
         )
-        self._spec = SpecPicker(lambda: self._changed(refit=False))
-        self._spec.offer(SpecRules(start.shape, start.mesh.shape), start.spec or ())
+        self._spec = _KeptSpec(start.spec or (), self._paint)
         panels = {
             "Layout": self._layout_panel,
             "Reshard": self._reshard_panel,
             "Collective": self._collective_panel,
             "Ragged": self._ragged_panel,
         }
-        tabs = Tabs(panels, self._opened, self._status)
-        fields = (on_change(text, self._changed) for text in (self._mesh, self._shape))
-        self.widget = column(tabs.bar, row(*fields, self._spec.widget), self._problem, tabs.holder)
+        tabs = Tabs(panels, self._opened, self._status, stays_open=True)
+        fields = (on_change(text, self._paint) for text in (self._mesh, self._shape))
+        self.widget = column(tabs.bar, row(*fields, self._spec.widget), tabs.holder)
         tabs.open(self._open)
 
     def _opened(self, title: str) -> None:
         """A panel is painted only while it is open, since it may have to compile."""
         self._open = title
         show(self._mesh, title != "Ragged")
-        show(self._problem, title != "Ragged")
         for control in (self._shape, self._spec.widget):
             show(control, title in ("Layout", "Reshard"))
         self._paint()
@@ -140,21 +167,19 @@ class Playground:
     def _paint(self) -> None:
         self._painters[self._open]()
 
-    def _changed(self, refit: bool = True) -> None:
-        def read() -> Document:
-            shape, mesh = _parse_shape(self._shape.value), _parse_mesh(self._mesh.value)
-            if refit:
-                self._spec.offer(SpecRules(shape, mesh.shape), self._spec.spec)
-            self._layout = Layout(shape, "float32", 4).with_spec(self._spec.spec, mesh)
-            self._paint()
-            return []
+    def _unplaced(self) -> tuple[Layout, MeshInfo]:
+        return Layout(_parse_shape(self._shape.value), "float32", 4), _parse_mesh(self._mesh.value)
 
-        repaint(self._problem, read)
-
-    def _panel(self, title: str, document: Callable[[], Document], *controls: Widget) -> Widget:
+    def _panel(
+        self,
+        title: str,
+        document: Callable[[], Document],
+        *controls: Widget,
+        between: Sequence[Widget] = (),
+    ) -> Widget:
         view = page()
         self._painters[title] = lambda: repaint(view, document)
-        return column(row(*controls), view)
+        return column(row(*controls), *between, view)
 
     def _slow(self, function: Callable[..., Any], text: str) -> Callable[..., Any]:
         @lru_cache(maxsize=128)
@@ -165,22 +190,22 @@ class Playground:
         return remembered
 
     def _layout_panel(self) -> Widget:
-        return self._panel(
-            "Layout", lambda: layout_document(self._layout, self._engine.code(self._layout))
-        )
+        def document() -> Document:
+            layout, notes = self._spec.applied(*self._unplaced())
+            return [*notes, *layout_document(layout, self._engine.code(layout))]
+
+        return self._panel("Layout", document)
 
     def _reshard_panel(self) -> Widget:
         plan = self._slow(self._engine.plan_reshard, "Compiling")
-        second = SpecPicker(self._paint)
-        second.spec = tuple(reversed(self._layout.spec or ()))
+        second = _KeptSpec(tuple(reversed(self._spec.wanted)), self._paint)
 
         def document() -> Document:
-            before = self._layout
-            assert before.mesh
-            second.offer(SpecRules(before.shape, before.mesh.shape), second.spec)
-            after = before.with_spec(second.spec, before.mesh)
+            (before, notes), (after, more) = (
+                x.applied(*self._unplaced()) for x in (self._spec, second)
+            )
             moves = movement.reshard_document("x", Reshard(before, after), plan(before, after))
-            return [*moves, Paragraph(self._engine.code(before, after), "code")]
+            return [*notes, *more, *moves, Paragraph(self._engine.code(before, after), "code")]
 
         return self._panel("Reshard", document, widgets.Label("Reshard to"), second.widget)
 
@@ -190,8 +215,7 @@ class Playground:
         axis = Choice("Axis", [("", "")], self._paint)
 
         def document() -> Document:
-            mesh = self._layout.mesh
-            assert mesh
+            mesh = _parse_mesh(self._mesh.value)
             axis.offer([(a, a) for a in mesh.axes], axis.value)
             record, before, after, code = run(mesh, name.value, axis.value)
             diagrams = [
@@ -205,11 +229,13 @@ class Playground:
 
     def _ragged_panel(self) -> Widget:
         run = self._slow(self._engine.run_exchange, "Running")
-        matrix = SendMatrix(self._paint)
+        matrix, live = SendMatrix(self._paint), column()
 
         def document() -> Document:
             record, code = run(matrix.counts)
-            diagram = ExchangeView(record.exchanges[0]).document()
-            return [*report.heading(record), *diagram, Paragraph(code, "code")]
+            settings = settings_of(live)
+            replace_children(live, exchange_widget(record.exchanges))
+            restore(live, {key: x for key, x in settings.items() if key[0] != "Transfer"})
+            return [*report.heading(record), Paragraph(code, "code")]
 
-        return self._panel("Ragged", document, matrix.widget)
+        return self._panel("Ragged", document, matrix.widget, between=[live])

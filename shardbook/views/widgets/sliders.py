@@ -3,37 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 import ipywidgets as widgets
 
-from shardbook.views.render.document import Document
-from shardbook.views.widgets.controls import Widget, busy, column, on_change, page, repaint, row
+from shardbook.views.widgets import controls
+from shardbook.views.widgets.controls import Widget, busy, column, on_change, page, row
 
 
-def sliders_widget(
-    options: Mapping[str, Sequence[Any]], first: Document, document: Callable[..., Document]
-) -> Widget:
-    """Sliders that call ``document`` with their values."""
-    status, view = widgets.HTML(), page(first)
+def sliders_widget(options: Mapping[str, Sequence[Any]], live: Callable[..., Widget]) -> Widget:
+    """``live`` takes each slider's position. Its controls keep their settings as a slider moves."""
 
-    @lru_cache(maxsize=64)
-    def visited(*positions: int) -> Document:
-        with busy(status, "Running"):
-            return document(
-                **{name: values[at] for (name, values), at in zip(options.items(), positions)}
-            )
+    def moved() -> None:
+        settings.update(controls.settings_of(view))
+        try:
+            with busy(status, "Running"):
+                shown = live(*(slider.value for slider in sliders))
+                controls.restore(shown, settings)
+        except Exception as error:
+            shown = page(controls.failure(error))
+        controls.replace_children(view, shown)
 
     sliders = [
-        on_change(
-            widgets.SelectionSlider(
-                description=name,
-                options=[(str(v), at) for at, v in enumerate(values)],
-                continuous_update=False,
-            ),
-            lambda: repaint(view, lambda: visited(*(slider.value for slider in sliders))),
+        widgets.SelectionSlider(
+            description=name,
+            options=[(str(value), at) for at, value in enumerate(values)],
+            continuous_update=False,
         )
         for name, values in options.items()
     ]
-    return column(row(*sliders, status), view)
+    status, view = widgets.HTML(), column(live(*[0] * len(sliders)))
+    settings: controls.Settings = {}
+    return column(row(*(on_change(slider, moved) for slider in sliders), status), view)

@@ -16,7 +16,7 @@ from shardbook.model.record import Record, Value
 from shardbook.views.drawings.blocks import block_shape
 from shardbook.views.pages import report
 from shardbook.views.pages.comparison import changes_table
-from shardbook.views.render.document import Document, Paragraph
+from shardbook.views.render.document import Document, Fold, Paragraph, Part
 from shardbook.views.render.scene import shortened
 from shardbook.views.widgets.controls import (
     Choice,
@@ -34,11 +34,12 @@ Key = tuple[str, str]
 """An array's role and name."""
 Changes = Mapping[Key, Spec]
 Planner = Callable[[tuple[int, ...], Changes], tuple[str, Callable[[], Record]]]
-"""Gives the code for a choice, such as a magic line, and a function that compiles it."""
+"""Gives the code for a choice, such as the whole cell, and a function that compiles it."""
 _MOST_ROWS = 6
+_MOST_LINES_UNFOLDED = 6
 _HINT = Paragraph("Choose something else above. Your variables stay as they are.", "muted")
 _WAY_OUT = Paragraph(
-    "The specs must also suit the body. Change the others to match, or reset.", "muted"
+    "Under shard_map the body works on blocks, so these specs may need another body.", "muted"
 )
 
 
@@ -52,6 +53,16 @@ def _label(group: Folded[Value]) -> str:
     value, count = group.first, len(group.items)
     text = f"{value.role} {short_name(group.name, 44)} {array_type(value.dtype, value.shape)}"
     return text + (f", {count} arrays" if count > 1 else "")
+
+
+def _to_copy(code: str) -> list[Part]:
+    first, *body = code.split("\n")
+    if not first.startswith("%%"):
+        return [Paragraph(code, "code")]
+    how = "The whole cell. Click it to select it, then copy it."
+    if len(body) <= _MOST_LINES_UNFOLDED:
+        return [Paragraph(how, "muted"), Paragraph(code, "code")]
+    return [Paragraph(first, "code"), Fold(how, [Paragraph(code, "code")])]
 
 
 class WhatIf:
@@ -151,8 +162,8 @@ class WhatIf:
             picker.offer(self._rules(keys()[0], current), self._spec(keys()[0]))
 
     def _compile(self, sizes: tuple[int, ...], changes: tuple[tuple[Key, Spec], ...]) -> _Plan:
-        line, plan = self._planner(sizes, dict(changes))
-        to_copy = Paragraph(line, "code")
+        code, plan = self._planner(sizes, dict(changes))
+        to_copy = _to_copy(code)
         with busy(self._status, "Compiling"):
             try:
                 record = plan()
@@ -160,9 +171,9 @@ class WhatIf:
                 why = Paragraph(
                     f"{type(error).__name__}: {error}", "error", "This cannot be planned."
                 )
-                return _Plan(None, [], [to_copy, why, _WAY_OUT])
+                return _Plan(None, [], [*to_copy, why, *([_WAY_OUT] if self._manual else [])])
         figures = [changes_table(self._original, record)]
-        return _Plan(record, figures, [to_copy, *report.answer(record).parts])
+        return _Plan(record, figures, [*to_copy, *report.answer(record).parts])
 
     def _update(self) -> None:
         def picture() -> Document:

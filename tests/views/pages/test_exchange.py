@@ -39,7 +39,9 @@ def test_a_filtered_exchange_pages_through_every_transfer():
     peers, seen = np.flatnonzero(sizes[1]).tolist(), []
     for step in range(16, len(peers) + 16, 16):
         scene = ExchangeView(exchange, sender=1, step=min(step, len(peers))).document()[1].scene
-        seen += sorted(int(spot.tip.split("device ")[2].split(":")[0]) for spot in scene.hotspots)
+        seen += sorted(
+            int(spot.tip.split("device ")[2].split(":")[0]) for spot in scene.hotspots if spot.marks
+        )
     assert seen == peers
 
 

@@ -143,9 +143,9 @@ def test_what_if_changes_like_leaves_and_their_state_together(nb):
     nb.run(SHAPED, LINEN, ADAM, "%mesh data=2 model=4", CELL.format(rules=RULES))
     label, text = what_if_up_kernels(nb)
     assert label.endswith("18 arrays")
-    line = re.match(r"%%shard_jit.*?(?=Each device)", text, re.DOTALL)[0]
-    assert len(line) < 500
-    report = nb.report(line + "\n" + CELL.partition("\n")[2])
+    cell = re.search(r"%%shard_jit.*?(?=Each device)", text, re.DOTALL)[0]
+    assert len(cell.splitlines()[0]) < 500
+    report = nb.report(cell)
     for (_, name), spec in kernel_specs(report).items():
         assert spec == ([["data"], ["model"]] if "'up'" in name else [["model"], []])
     assert report.text().partition(";")[0] in text

@@ -21,11 +21,12 @@ def labels(dropdown):
     return [label for label, _ in dropdown.options]
 
 
-def test_two_outputs_and_escaped_names(nb):
+def test_three_outputs_and_escaped_names(nb):
     nb.run("shardbook.show({'<img src=x>': a}, '<u>');")
-    live, still = (captured.data for captured in nb.captured.outputs)
+    live, still, svg = (captured.data for captured in nb.captured.outputs)
     assert live["text/plain"] == "" and "application/vnd.jupyter.widget-view+json" in live
     assert still["text/html"].count("<img") == 1 and "<u>['<img src=x>']" in still["text/plain"]
+    assert "<img" not in svg["image/svg+xml"] and "text/html" not in svg
     assert "<img" not in html_of(nb.widget) and "<u>" not in html_of(nb.widget)
 
 

@@ -1,0 +1,28 @@
+"""From which ragged exchanges each one's operand is computed."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from shardbook.engine.interop import jaxprs
+from shardbook.engine.interop.aliases import Equation
+from shardbook.engine.trace.dataflow import NOTHING, Dataflow, Facts, Scope
+from shardbook.engine.trace.sites import Sites
+
+
+class Feeders(Dataflow):
+    """A value's facts are the sites of the last exchanges on its ways here."""
+
+    def __init__(self, sites: Sites) -> None:
+        self.by_site: dict[int | None, Facts] = defaultdict(frozenset)
+        super().__init__(sites)
+
+    def step(self, equation: Equation, operands: Sequence[Facts], scope: Scope) -> Facts:
+        if equation.primitive.name != "ragged_all_to_all" or not scope.site:
+            return NOTHING.union(*operands)
+        self.by_site[scope.site.number] |= operands[0]
+        return frozenset([scope.site.number])
+
+    def _shard_map(self, equation: Equation, operands: list[Facts], scope: Scope) -> list[Facts]:
+        return self._jaxpr(jaxprs.bodies(equation)[0], operands, scope)
