@@ -50,8 +50,8 @@ def drawing():
     for x, y, side, bar in (
         (4, 2, 4096, 1),
         (8, 8, 4096, 1),
-        (16, 16, 4096, 0.25),
-        (16, 16, 40960, 0.25),
+        (16, 16, 4096, 0.15),
+        (16, 16, 40960, 0.15),
     ):
         sharding = jax.NamedSharding(shardbook.mesh(x=x, y=y), jax.P("x", "y"))
         array = jax.numpy.zeros((side, side), "int8", device=sharding)
@@ -60,6 +60,7 @@ def drawing():
             lambda array=array: treescope.render_to_html(treescope.render_array_sharding(array)),
         )
         row(f"draw {side}×{side} on {x * y} devices / treescope", *times, bar)
+        print(f"    {len(cold_svg(array)) // 1000} kB")
 
 
 def exchange():

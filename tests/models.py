@@ -1,4 +1,4 @@
-"""Training steps with many arrays, as cells. Each gives ``step`` and ``args``."""
+"""Programs as cells. The training steps each give ``step`` and ``args``."""
 
 SHAPED = """
 mesh = shardbook.mesh(data=2, model=4)
@@ -94,3 +94,23 @@ net = Net([Block(eqx.nn.Linear(128, 512, key=key), eqx.nn.Linear(512, 128, key=k
 step = descending(lambda net, x: jnp.square(jax.vmap(net)(x)).mean())
 args = arguments(by_rules(net))
 """
+
+LAYER = """
+%mesh x=4
+counts = np.array([[1, 2, 0, 1], [2, 0, 1, 1], [0, 1, 3, 0], [1, 1, 1, 1]])
+rows = np.arange(1.0, 17)
+def send(v, room, *numbers):
+    return lax.ragged_all_to_all(v, jnp.zeros_like(v, shape=room), *numbers, axis_name='x')
+def layer(v, sizes, keep=6):
+    starts, sizes, landings, got = shardbook.ragged_offsets(sizes, 'x')
+    inbox = send(v, 6, starts, sizes, landings, got)
+    arrivals = jnp.cumsum(got) - got
+    kept = jnp.clip(keep - arrivals, 0, got)
+    homes, expected = (lax.all_to_all(n, 'x', 0, 0, tiled=True) for n in (starts, kept))
+    home = send(10 * inbox, 4, arrivals, kept, homes, expected)
+    return home
+mesh = shardbook.mesh(x=4)
+def mapped(keep):
+    return jax.shard_map(lambda v, n: layer(v, n[0], keep), mesh=mesh, in_specs=P('x'), out_specs=P('x'))
+"""
+LAYER_CELL = "%%shard_map rows[x] counts[x] -> out[x]\nout = layer(rows, counts[0], {})"

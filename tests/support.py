@@ -1,6 +1,7 @@
 """Helpers that several test modules share."""
 
 import contextlib
+import html
 import json
 import os
 import re
@@ -92,6 +93,10 @@ def choose(dropdown, label):
 
 def html_of(widget):
     return "".join(w.value for w in descendants(widget) if type(w).__name__ == "HTML")
+
+
+def text_of(widget):
+    return html.unescape(re.sub(r"(?s)<style.*?</style>|<[^>]+>", " ", html_of(widget)))
 
 
 def put(array, mesh, *spec):

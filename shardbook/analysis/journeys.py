@@ -92,14 +92,15 @@ def _through(device: int, arrivals: list[_Slice], departures: list[_Slice]) -> I
 
 
 def returns(dispatch: Exchange, combine: Exchange) -> bool:
-    """Whether most of the rows that are sent on go back to their senders."""
+    """Whether the rows that are sent on go back to their senders: all, or most in equal numbers."""
     keys = {(e.groups, e.stage, e.iteration) for e in (dispatch, combine)}
     if len(keys) > 1 or dispatch is combine or dispatch.output_rows != combine.operand_rows:
         return False
     if any(fault.kind is FaultKind.OVERLAP for e in (dispatch, combine) for fault in faults(e)):
         return False  # Nobody can say which of two rows survives.
     sent_on = [path for path in paths(dispatch, combine) if path.start and path.end]
-    return 2 * sum(x.size for x in sent_on if not x.is_lost) > sum(x.size for x in sent_on)
+    home, astray = (sum(x.size for x in sent_on if x.is_lost == lost) for lost in (False, True))
+    return home > astray and (not astray or bool((dispatch.traffic == combine.traffic.T).all()))
 
 
 def paired(

@@ -49,7 +49,7 @@ def _run_source(
     record = replace(
         record,
         collectives=tuple(map(_in_shown_code, record.collectives)),
-        exchanges=tuple(map(_in_shown_code, record.exchanges)),
+        exchanges=tuple(replace(_in_shown_code(x), name="") for x in record.exchanges),
     )
     return record, np.asarray(execution.outputs[0]).reshape(mesh.size, -1), code
 

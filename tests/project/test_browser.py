@@ -1,6 +1,7 @@
 """The widgets in a real JupyterLab and Notebook 7, in Chromium."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import ipywidgets
 import nbformat
 import pytest
 from jupyter_driver import chromium_path, jupyter, settle
-from models import LINEN, SHAPED
+from models import LAYER, LAYER_CELL, LINEN, SHAPED
 from support import PRELUDE
 
 from shardbook import Picture
@@ -197,6 +198,13 @@ def test_jupyterlab(lab):
         assert box.evaluate("box => box.scrollWidth <= box.clientWidth + 1")
     lab.page.set_viewport_size({"width": 1280, "height": 1400})
 
+    cell = lab.cell(3)
+    control(cell, "Devices").select_option(label="8")
+    lab.page.set_viewport_size({"width": 900, "height": 1400})
+    first, last = (control(cell, label).bounding_box() for label in ("7→0", "7→7"))
+    assert first["y"] == last["y"] and last["x"] + last["width"] - first["x"] < 720
+    lab.page.set_viewport_size({"width": 1280, "height": 1400})
+
     lab.command("docmanager:save")
     lab.open("live.ipynb")
     assert_each_shown_once(lab, live=True)
@@ -211,12 +219,13 @@ def test_jupyterlab(lab):
         assert_each_shown_once(lab, live=False)
         lab.stop_kernels()
 
-    subprocess.run(
-        [sys.executable, "-m", "nbconvert", "--to", "html", lab.folder / "live.ipynb"], check=True
-    )
     lab.page.route("http*://**", lambda route: route.abort())
-    lab.page.goto((lab.folder / "live.html").as_uri())
-    assert lab.page.locator(".sb-still img:visible").count() == len(PICTURES)
+    for options in ([], ["--sanitize-html"]):
+        command = [sys.executable, "-m", "nbconvert", "--to", "html", *options]
+        subprocess.run([*command, lab.folder / "live.ipynb"], check=True)
+        lab.page.goto((lab.folder / "live.html").as_uri())
+        assert lab.page.locator("img:visible").count() == len(PICTURES)
+        assert not re.search("base64|<style", lab.page.locator("body").inner_text())
     lab.page.unroute("http*://**")
 
 
@@ -259,6 +268,29 @@ def test_a_model(lab):
     lab.page.locator("svg a", has_text="up").first.click()
     assert lab.page.locator(":target:visible").count() == 1
     assert_nothing_scrolls_sideways(lab.page.locator("body"))
+
+
+def test_a_journey(lab):
+    lab.write("journey.ipynb", ["%load_ext shardbook\n" + PRELUDE + LAYER, LAYER_CELL.format(3)])
+    lab.open("journey.ipynb")
+    lab.run_all()
+    cell = lab.cell(1)
+    cell.locator("[data-pick=expert-3]").click()
+    wait_for(cell, "device 3, row 3 (16)")
+    control(cell, "Receiver").select_option(label="all")
+    settle(lab.page)
+    step_right(cell)
+    mover = cell.locator(".sb-move").first
+    mover.wait_for(state="attached")
+    height_at = """(x, at) => {
+        x.style.animationName = 'none'; getComputedStyle(x).opacity; x.style.animationName = '';
+        const [move] = x.getAnimations(); move.pause(); move.currentTime = at;
+        return x.getBoundingClientRect().y }"""
+    assert mover.evaluate(height_at, 650) - mover.evaluate(height_at, 0) > 80
+    lab.page.emulate_media(reduced_motion="reduce")
+    assert not mover.is_visible()
+    lab.page.emulate_media(reduced_motion="no-preference")
+    lab.stop_kernels()
 
 
 def test_a_saved_picture_keeps_its_columns(lab):

@@ -50,7 +50,7 @@ for start, check, solution in exercises:
     assert said(start, check).startswith("Not yet") and "first run" not in said(check), start
 for start, check, solution in exercises[::-1]:
     nb.run(solution)
-nb.run(*others)
+nb.run("pass", *others)
 for start, check, solution in exercises:
     assert said(check) == "Right!", (solution, said(check))
 for start, check, solution in exercises:

@@ -101,7 +101,7 @@ class Preview:
         likely = (shards[device] for device in block.devices[:1] if device in shards)
         found, filled = None, np.zeros(shape, bool)
         for shard in itertools.chain(likely, shards.values()):
-            origin = [index.start or 0 for index in shard.index]
+            origin = [index.start or 0 for index in shard.index[: len(shape)]]
             low = np.maximum(starts, origin).astype(int)
             high = np.minimum(np.add(starts, shape), np.add(origin, shard.data.shape)).astype(int)
             window = tuple(map(slice, (low - starts).astype(int), (high - starts).astype(int)))

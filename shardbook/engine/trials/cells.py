@@ -9,7 +9,7 @@ from dataclasses import replace
 from shardbook.engine import pipeline
 from shardbook.engine.cell.runs import CellRun
 from shardbook.engine.execute.options import Options
-from shardbook.engine.interop.trees import holds_numbers
+from shardbook.engine.interop.trees import holds_numbers, leaves_of
 from shardbook.engine.reflect import syntax
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trials.remembered import RememberedCell
@@ -32,12 +32,13 @@ class Replanner:
             filter(ran.bound.cell.manual_axes(ran.bound.mesh).__contains__, record.mesh.axes)
         )
         self._sizes = record.mesh.sizes
-        constants = {
-            x.variable for x in ran.bound.variables.skeleton.kept if holds_numbers(x.value)
-        }
         outputs = {leaf.variable for leaf in ran.results.leaves} & set(ran.bound.cell.body.reads)
+        outputs -= {leaf.variable for leaf in self.remembered.leaves}
+        kept = (leaf for leaf in ran.bound.variables.skeleton.kept if leaf.variable in outputs)
+        found = (leaf for x in kept for leaf in leaves_of(x.variable, x.value, bounded=True))
+        constants = {leaf.variable for leaf in found if holds_numbers(leaf.value)}
         # A NumPy array that the cell has replaced is an argument next time.
-        self._replaced: Specs = {("input", name): () for name in sorted(constants & outputs)}
+        self._replaced: Specs = {("input", name): () for name in sorted(constants)}
         self._options = replace(
             ran.execution.options, plan=True, activations=False, progress=Options().progress
         )

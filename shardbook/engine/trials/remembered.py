@@ -11,6 +11,7 @@ from typing import Any
 from shardbook.engine.cell.binding import BoundCell
 from shardbook.engine.cell.outputs import Results
 from shardbook.engine.cell.source import Cell
+from shardbook.engine.cell.variables import Variables
 from shardbook.engine.interop import devices, trees
 from shardbook.engine.interop.trees import Leaf
 from shardbook.engine.reflect import reachable
@@ -77,5 +78,13 @@ class RememberedCell:
             raise ShardbookError(
                 f"{some_of(self._large)} changed since the cell ran.\nRun the cell again."
             )
-        other = replace(bound, cell=cell).on(devices.reshaped(bound.mesh, sizes))
+        variables = bound.variables
+        if cell.inputs.keys() - self.cell.inputs.keys() - {leaf.variable for leaf in self.leaves}:
+            # Listing a constant makes it an argument.
+            shapes = [leaf.value for leaf in variables.leaves]
+            values = variables.filled(shapes, [None] * len(shapes), {})
+            variables = Variables.of(cell, values).without_data()
+        other = replace(bound, cell=cell, variables=variables).on(
+            devices.reshaped(bound.mesh, sizes)
+        )
         return other, *other.traced_again()

@@ -115,7 +115,7 @@ def blocks_drawing(value: Value) -> Drawing:
         if len(devices) > _MOST_CARDS:
             more.append(f"the first {_MOST_CARDS} of {len(devices)} devices")
         for line in (
-            kind,
+            *kind.replace("device, ", "device,\n").split("\n"),
             *more,
             *(part for note in notes for part in note.replace(". ", ".\n").split("\n")),
         ):

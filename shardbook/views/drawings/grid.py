@@ -76,6 +76,8 @@ class Grid:
     """Summarises sooner, so that several fit one screen."""
     picked: int | None = None
     """A device to outline, with its block."""
+    narrow: bool = False
+    """So that four fit in a row."""
 
     @cached_property
     def _edges(self) -> tuple[Edge, Edge]:
@@ -85,7 +87,9 @@ class Grid:
         return edges.sides(self.layout, most)
 
     def drawing(self) -> Drawing:
-        return Drawing(self.scene, (replace(self, compact=False) if self.compact else self).text)
+        return Drawing(
+            self.scene, (replace(self, compact=False, narrow=False) if self.compact else self).text
+        )
 
     def _caption(self) -> list[str]:
         layout, (rows, cols) = self.layout, self._edges
@@ -97,7 +101,7 @@ class Grid:
             )
             lines += (
                 [size, copies_text(layout)]
-                if layout.copies > 1 or layout.unreduced
+                if layout.copies > 1 or layout.unreduced or self.narrow
                 else [f"{size}, 1 copy"]
             )
         else:
@@ -163,7 +167,7 @@ class Grid:
         count = len(cols.shown)
         longest = max((line for lines in labels for line in lines), key=len)
         wanted = [w for w in cols.widths_wanted() if w * count <= _WIDEST_GRID]
-        return max(text_width(longest, size) + 7, 132 / count, *wanted)
+        return max(text_width(longest, size) + 7, (84 if self.narrow else 132) / count, *wanted)
 
     def scene(self) -> Scene:
         layout, (rows, cols), scene = self.layout, self._edges, Scene()

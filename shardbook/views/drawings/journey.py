@@ -10,11 +10,23 @@ from shardbook.model.exchange import Exchange
 from shardbook.model.flow import Buffer
 from shardbook.views.drawings.ribbons import ROW_WIDTH, Side, band_between, draw_side, lay_out
 from shardbook.views.drawings.row_buffers import are_few, clipped, row_buffer
-from shardbook.views.render.scene import FAULT, GREY, INK, Band, Box, Hotspot, Mover, Rects, Scene
+from shardbook.views.render.scene import (
+    FAULT,
+    GREY,
+    INK,
+    Band,
+    Box,
+    Hotspot,
+    Label,
+    Mover,
+    Rects,
+    Scene,
+)
 
 LEG_SECONDS = 0.7
 _MOST_ROWS_PICKED_SINGLY = 128
 _NAMES_ROOM = 14
+_CROSS = 9
 
 
 class JourneyDrawing:
@@ -28,6 +40,9 @@ class JourneyDrawing:
         self._dispatch, self._combine, self._paths, self._tip = dispatch, combine, paths, tip
         self._colours = {device: n for n, device in enumerate(dispatch.devices)}
         self._lengths = dispatch.operand_rows, dispatch.output_rows, combine.output_rows
+        self.is_by_row = are_few(
+            ((x.start or x.middle).device, x.middle.device, x.size) for x in paths
+        )
 
     def _colour(self, path: Path) -> int:
         return self._colours[(path.start or path.middle).device]
@@ -35,7 +50,6 @@ class JourneyDrawing:
     def _buffers(self, stage: int, *, of_all: bool) -> list[Buffer]:
         values = self._dispatch.sent_by, self._dispatch.received_by, self._combine.received_by
         paths, slices = self._paths, defaultdict(list)
-        singly = are_few(((x.start or x.middle).device, x.middle.device, x.size) for x in paths)
         for path in paths:
             if place := _places(path)[stage]:
                 slices[place.device].append((place.row, path.size, self._colour(path)))
@@ -47,7 +61,7 @@ class JourneyDrawing:
                 self._lengths[stage],
                 slices[d],
                 values[stage](d),
-                singly=singly,
+                singly=self.is_by_row,
                 shows_unused=False,
             )
             for d in shown or self._dispatch.devices[:1]
@@ -84,8 +98,16 @@ class JourneyDrawing:
         for path in self._paths:
             if path.is_lost:
                 boxes, legs = self._shapes(sides, path, 0)
-                scene.items += [leg._replace(stroke=FAULT, dashed=True) for leg in legs]
+                scene.items += [
+                    leg._replace(fill=FAULT, opacity=0.45, stroke=FAULT, dashed=True)
+                    for leg in legs
+                ]
                 scene.items.append(Rects(boxes, stroke=FAULT, width=2.5))
+                x, y, w, _ = boxes[-1]
+                if w >= _CROSS:
+                    scene.items.append(
+                        Label(x + w / 2, y - 8, "×", _CROSS * 1.5, "middle", bold=True)
+                    )
         for path in lit:
             boxes, legs = self._shapes(sides, path, 0.9)
             scene.items += [

@@ -144,7 +144,7 @@ def _draw_buffer(
             _draw_piece(scene, piece, box, sizes.get(piece.size, 0), room)
     for gap in squeezed:
         (x, y, w, h), count = unused[gap], f"+{gap[1]:.0f}"
-        scene.hotspots.append(Hotspot(unused[gap], f"{gap[1]:,.0f} unused rows, drawn narrow"))
+        scene.hotspots.append(Hotspot(unused[gap], f"{gap[1]:,.0f} rows, drawn narrow"))
         if size := next((s for s in (9, 7.5) if text_width(count, s) <= w - 1), 0):
             scene.items.append(Label(x + w / 2, y + h / 2, count, size, "middle", INK, MUTED))
 

@@ -29,10 +29,15 @@ _MOST_TILES_FOLDED = 4096
 
 
 def value_drawing(
-    value: Value, role: str = "", *, compact: bool = False, picked: int | None = None
+    value: Value,
+    role: str = "",
+    *,
+    compact: bool = False,
+    picked: int | None = None,
+    narrow: bool = False,
 ) -> Drawing | None:
     if value.layout:
-        return Grid(value.name, value.layout, role, value.tied, compact, picked).drawing()
+        return Grid(value.name, value.layout, role, value.tied, compact, picked, narrow).drawing()
     return blocks.blocks_drawing(value) if value.blocks else None
 
 
@@ -192,6 +197,9 @@ def device_document(value: Value, device: int, corner: np.ndarray | str) -> Docu
 
 def side_by_side(values: Sequence[Value]) -> Row:
     drawings = (
-        value_drawing(v, "" if v.role == "intermediate" else v.role, compact=True) for v in values
+        value_drawing(
+            v, "" if v.role == "intermediate" else v.role, compact=True, narrow=len(values) > 3
+        )
+        for v in values
     )
     return Row(list(filter(None, drawings)))

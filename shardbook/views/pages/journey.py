@@ -19,10 +19,6 @@ from shardbook.views.render.document import Drawing, Lazily, Paragraph, Part, Ta
 _MOST_DEVICES = 16
 _MOST_PATHS = 300
 _PAGE = 16
-_LEGEND = (
-    "Colour follows the sender. Dashed rows are unused, and +24 stands for 24 of them. A row is "
-    "followed by its place in the expert's buffer."
-)
 
 
 def journey_name(dispatch: Exchange, combine: Exchange) -> str:
@@ -117,20 +113,33 @@ class JourneyView:
         never = f"{plural(lost, 'row')} never come{'s' if lost == 1 else ''} back."
         return [
             Paragraph(text, lead=lead),
-            *([Paragraph("Red marks them.", "warning", never)] if lost else []),
+            *(
+                [Paragraph("Red marks where, and × is where a row is left.", "warning", never)]
+                if lost
+                else []
+            ),
         ]
 
-    def _drawing(self, drawn: list[Path], *, of_all: bool) -> Drawing:
+    def _drawing(self, drawn: list[Path], among: int | None = None) -> list[Part]:
+        """``among`` counts the slices that were picked, if the others are left out."""
+
         def tip(path: Path) -> str:
             return " → ".join(filter(None, self._cells(path)))
 
         made = JourneyDrawing(self.dispatch, self.combine, drawn, tip)
-        among = {path.middle.device for path in drawn}
-        lit = [path for path in self._lit if path.middle.device in among]
-        return Drawing(
-            lambda: made.scene(lit, of_all=of_all, moves=bool(self.step)),
+        lit = [path for path in self._lit if among is None or path in drawn]
+        drawing = Drawing(
+            lambda: made.scene(lit, of_all=among is None, moves=bool(self.step)),
             lambda: "\n".join(f"    {line}" for line in self._table(drawn, _PAGE).lines()),
         )
+        dashed = "unused" if among is None else "not on these paths"
+        legend = [
+            f"Colour follows the sender. Dashed rows are {dashed}; +24 is 24 of them.",
+            "" if made.is_by_row else "Numbers count rows.",
+            "A row is followed by its place in the expert's buffer.",
+            f"These are {len(drawn)} of {among} slices." if among and among > len(drawn) else "",
+        ]
+        return [drawing, Paragraph(" ".join(filter(None, legend)), "muted")]
 
     def document(self) -> list[Part]:
         parts, dispatch = self._heading(), self.dispatch
@@ -142,15 +151,11 @@ class JourneyView:
                 )
             )
         if len(dispatch.devices) <= _MOST_DEVICES and len(self._all) <= _MOST_PATHS:
-            parts += [self._drawing(self._all, of_all=True), Paragraph(_LEGEND, "muted")]
+            parts += self._drawing(self._all)
         elif self._lit:
+            whole = self._picked if self._picked and (self.step or self.row is None) else self._lit
             first = (self.step - 1) // _PAGE * _PAGE if self.step and self._picked else 0
-            whole = self._picked if self._picked and self.row is None else self._lit
-            page = whole[first : first + _PAGE] or self._lit
-            some = (
-                f" These are {len(page)} of {len(whole)} slices." if len(page) < len(whole) else ""
-            )
-            parts += [self._drawing(page, of_all=False), Paragraph(_LEGEND + some, "muted")]
+            parts += self._drawing(whole[first : first + _PAGE], len(whole))
         else:
             lost = {(x.start.device, x.middle.device) for x in self._all if x.start and x.is_lost}
             matrix = Traffic(

@@ -5,16 +5,10 @@ import re
 
 import ipywidgets
 import pytest
-from support import cases, choose, controls, counting_compilations, html_of, open_tab
+from support import cases, choose, controls, counting_compilations, html_of, open_tab, text_of
 
 import shardbook
 from shardbook.views.widgets import output
-
-
-def text_of(widget):
-    return html.unescape(
-        re.sub(r"<style.*?</style>|<[^>]+>", " ", html_of(widget), flags=re.DOTALL)
-    )
 
 
 def labels(dropdown):
