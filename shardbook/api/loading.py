@@ -59,13 +59,14 @@ def load(path: str | os.PathLike[str]) -> Report:
         raise ShardbookError(f"load needs a file's name, not {path!r}.\nWrite load('name.json').")
     file = Path(path).expanduser()
     saved = _read(file)
-    version = saved.get("format") if isinstance(saved, dict) else None
-    if type(version) is int and version > FORMAT:
+    version = saved.get("format", 0) if isinstance(saved, dict) else 0
+    is_number = isinstance(version, int | float) and not isinstance(version, bool)
+    if is_number and version > FORMAT:
         raise ShardbookError(
             f"{file.name} has format {version}, and this release reads format {FORMAT}.\n"
             "Install a newer shardbook."
         )
-    if type(version) is not int or version < 1:
+    if not (is_number and version >= 1):
         raise ShardbookError(f"{file.name} is not a shardbook report: it has no format.\n{_HOW}")
     try:
         record = restored(Fields(saved))

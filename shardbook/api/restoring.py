@@ -43,18 +43,20 @@ _ROWS_UNKNOWN = (
 
 def _mesh(saved: Fields, drawing: Fields) -> MeshInfo:
     shape = saved.get("mesh", Fields)
-    sizes = tuple(shape.get(axis, int) for axis in shape.data)
+    axes = drawing.get("axes", [str], tuple(shape.data))  # A formatter may have sorted the keys.
+    drawing.require(sorted(axes) == sorted(shape.data), "axes are not the mesh's")
+    sizes = tuple(shape.get(axis, int) for axis in axes)
     count = math.prod(sizes)
     is_usable = min(sizes, default=1) > 0 and count <= _MOST_DEVICES and len(sizes) < 32
     saved.require(is_usable, f"mesh must have 1 to {_MOST_DEVICES:,} devices")
     devices = drawing.get("devices", [int], None)
     if devices is None:
-        return MeshInfo(tuple(shape.data), sizes, tuple(range(count)), platform="", is_outline=True)
+        return MeshInfo(axes, sizes, tuple(range(count)), platform="", is_outline=True)
     processes = drawing.get("processes", [int], ())
     drawing.require(len(set(devices)) == len(devices) == count, "devices do not fill the mesh")
     drawing.require(len(processes) in (0, count), "processes do not fill the mesh")
     explicit, platform = drawing.get("explicit", [str], ()), drawing.get("platform", str, "")
-    return MeshInfo(tuple(shape.data), sizes, devices, explicit, platform, processes)
+    return MeshInfo(axes, sizes, devices, explicit, platform, processes)
 
 
 def _shape(saved: Fields, key: str) -> Any:
@@ -150,6 +152,10 @@ def _collective(saved: Fields) -> Collective:
     groups, pairs = saved.get("groups", [[int]]), saved.get("pairs", [[int]], ())
     saved.require(shape is not None, "shape is missing")
     saved.require(all(groups) and all(len(pair) == 2 for pair in pairs), "groups are wrong")
+    group_of = {device: number for number, group in enumerate(groups) for device in group}
+    saved.require(
+        all(group_of.get(a) == group_of.get(b) for a, b in pairs), "pairs leave their groups"
+    )
     return Collective(
         kind,
         saved.get("axes", [str]),

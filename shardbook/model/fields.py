@@ -18,6 +18,8 @@ def _checked(value: Any, kind: Any, path: str) -> Any:
         return tuple(_checked(item, kind[0], f"{path}[{n}]") for n, item in enumerate(items))
     if kind is Fields:
         return Fields(_checked(value, dict, path), path)
+    if kind is int and type(value) is float and value.is_integer():
+        value = int(value)
     is_its_kind = type(value) is kind or (kind is float and type(value) is int)
     if not is_its_kind or (kind in (int, float) and not abs(value) < _LARGEST_NUMBER):
         raise Damage(f"{path} is {repr(value)[:40]}, where a {kind.__name__} belongs")

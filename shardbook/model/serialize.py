@@ -146,6 +146,7 @@ def drawing_to_dict(record: Record) -> Json:
     expected = estimate and estimate.expected
     return {
         "title": record.title,
+        "axes": list(mesh.axes),
         "devices": list(mesh.devices),
         "explicit": list(mesh.explicit),
         "platform": mesh.platform,

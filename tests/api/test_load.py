@@ -6,7 +6,7 @@ import pickle
 import random
 
 import pytest
-from models import MLP, SHAPED
+from models import LAYER, LAYER_CELL, MLP, SHAPED
 from support import ROOT, cases, contains, html_of, open_tab
 
 import shardbook
@@ -19,6 +19,7 @@ PROGRAMS = {
     "matmul": ["%%shard_jit a[x, y] b[y, _] -> c[x, _]\nc = a @ b"],
     "blocks": ["%%shard_map a[x] -> c[x]\nd = a * 2\nc = lax.ppermute(d, 'x', [(0, 1), (1, 2)])"],
     "explicit": ["%mesh x=4 y=2 --explicit", "%%shard_jit a[x, y]\nc = a.sum(0)"],
+    "journey": [LAYER, LAYER_CELL.format(3)],
     "ragged": ["%mesh x=4", "rows, w = np.arange(16, dtype='f'), np.ones((8, 8), 'f')", RAGGED],
     "one device": ["shardbook.explain(jnp.sin, jnp.ones(3))"],
     "unnamed tiles": ["%%shard_jit a[x]\nc = a.reshape(2, 4, -1)"],
@@ -47,7 +48,11 @@ def test_a_loaded_report_is_the_saved_one(nb, tmp_path, name):
     assert loaded.code == report.code and loaded.by("scope").rows == report.by("scope").rows
     for ours, theirs in zip(loaded.collectives, report.collectives, strict=True):
         assert ours == theirs
-    if name not in ("blocks", "ragged"):  # Their pictures have values, which are not saved.
+    if name not in (
+        "blocks",
+        "ragged",
+        "journey",
+    ):  # Their pictures have values, which are not saved.
         assert loaded.text() == report.text()
     assert "No collective, array or buffer differs" in compare(report, loaded).text()
     shardbook.testing.assert_unchanged(report, tmp_path / "saved.json", rtol=0)
@@ -131,7 +136,7 @@ def use(report, folder):
         assert report.by(key).text()
 
 
-@pytest.mark.parametrize("name", ["ragged", "priced model"])
+@pytest.mark.parametrize("name", ["ragged", "journey", "priced model"])
 def test_any_damaged_field_is_refused_or_drawn(nb, tmp_path, name):
     saved, chance, refused = report_of(nb, name).to_dict(), random.Random(0), 0
     for _ in range(ROUNDS):
@@ -160,3 +165,11 @@ def test_text_in_a_file_stays_text(nb, tmp_path, name):
     nb.run("loaded")
     for shown in (loaded.svg(), (tmp_path / "page.html").read_text(), html_of(nb.widget)):
         assert "<blink" not in shown and "&lt;blink" in shown
+
+
+def test_a_formatter_may_sort_the_keys_and_add_points(nb, tmp_path):
+    report = nb.report("%mesh y=4 x=2", "%%shard_jit a[y, x]\nc = a.sum(0)")
+    floats = json.loads(json.dumps(report.to_dict()), parse_int=float)
+    assert (
+        load(written(tmp_path, json.dumps(floats, sort_keys=True).encode())).text() == report.text()
+    )

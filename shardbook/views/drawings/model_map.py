@@ -173,7 +173,7 @@ class _Painter:
         for each in small.values():
             each.sort(key=lambda leaves: -leaves.nbytes)
             count = sum(leaves.count for leaves in each)
-            label = f"{count:,} small arrays" if each[1:] else path_of(each[0].name)[-1]
+            label = f"{count:,} small arrays" if each[1:] else "".join(path_of(each[0].name)[-1:])
             children.append(_Node(label, [], each))
         return sorted(children, key=lambda child: -child.nbytes)
 

@@ -209,9 +209,13 @@ def test_slow_work_shows_progress_and_then_wipes_it(monkeypatch, capsys):
     assert capsys.readouterr().out.endswith(" \r")
 
 
-def test_a_slider_may_be_called_spec(nb):
-    nb.run("display(shardbook.explore(lambda spec: shardbook.draw(np.ones(spec)), spec=[3, 5]))")
-    assert labels(controls(nb.widget, "spec")[0]) == ["3", "5"]
+@pytest.mark.parametrize("name", ["spec", "shape", "mesh", "function", "self", "sliders"])
+def test_a_slider_may_have_any_name(nb, name):
+    nb.run(
+        f"display(shardbook.explore(lambda {name}: shardbook.draw(np.ones({name})), {name}=[3, 5]))"
+    )
+    controls(nb.widget, name)[0].value = 1
+    assert "f64[5]" in text_of(nb.widget)
 
 
 @pytest.mark.parametrize("metadata", [{"cellId": "c"}, {"colab": {"cell_id": "c"}}])
