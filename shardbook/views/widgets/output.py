@@ -3,9 +3,9 @@
 There are three outputs: the widget, and the still twice, as no one kind shows everywhere.
 
 1. The widget. With the still in its bundle, it would reopen as "model not found".
-2. For an untrusted notebook, an ``<img>``; also the real text. Exports would print that HTML as
+2. For trusted notebooks and exports, the SVG. Untrusted ones drop it.
+3. For an untrusted notebook, an ``<img>``; also the real text. Exports would print that HTML as
    markup, but they and trusted notebooks prefer its script, which only hides a dead widget.
-3. For trusted notebooks and exports, the SVG. Untrusted ones drop it.
 
 The live widget's style hides both stills.
 """
@@ -35,7 +35,7 @@ MOST_LIVE = 48
 _HIDE_DEAD_WIDGET = (
     "if (typeof element == 'object') element.innerHTML = '<i class=sb-still></i><style>"
     ".jp-OutputArea-child:has(i.sb-still),.jp-OutputArea-child:not(:has(.sb-live))"
-    ":has(+.jp-OutputArea-child i.sb-still){display:none}</style>'"
+    ":has(+*+.jp-OutputArea-child i.sb-still){display:none}</style>'"
 )
 # Jupyter takes a control's keys for its own shortcuts: arrows leave the cell, and x cuts it. Only
 # an attribute prevents that, and ipywidgets cannot set one. Shift+Enter and Ctrl+S stay Jupyter's.
@@ -119,6 +119,7 @@ def publish(still: Document, text: str, live: Callable[[], Any]) -> None:
     view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
     display({_WIDGET_VIEW: view, "text/plain": ""}, raw=True)
     svg = to_svg(to_scene(still), "still", f"{tag} {tag}-svg")
+    display({"image/svg+xml": svg, "text/plain": ""}, raw=True)
     # A front end that prefers HTML to scripts shows the image, and so must hide the SVG.
     html = (
         f'<div class="sb-still {tag}"><style>.{tag}-svg{{display:none}}</style>'
@@ -129,7 +130,6 @@ def publish(still: Document, text: str, live: Callable[[], Any]) -> None:
         {"application/javascript": _HIDE_DEAD_WIDGET, "text/html": html, "text/plain": text},
         raw=True,
     )
-    display({"image/svg+xml": svg, "text/plain": ""}, raw=True)
 
 
 def warn(paragraphs: Document) -> None:

@@ -17,7 +17,7 @@ def labels(dropdown):
 
 def test_three_outputs_and_escaped_names(nb):
     nb.run("shardbook.show({'<img src=x>': a}, '<u>');")
-    live, still, svg = (captured.data for captured in nb.captured.outputs)
+    live, svg, still = (captured.data for captured in nb.captured.outputs)
     assert live["text/plain"] == "" and "application/vnd.jupyter.widget-view+json" in live
     assert still["text/html"].count("<img") == 1 and "<u>['<img src=x>']" in still["text/plain"]
     assert "<img" not in svg["image/svg+xml"] and "text/html" not in svg
