@@ -213,7 +213,7 @@ def test_column_major_arrays(nb, x):
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-def test_under_an_abstract_mesh(kind):
+def test_under_an_abstract_mesh(bare_nb, kind):
     mesh = jax.sharding.AbstractMesh((16,), ("x",), (getattr(jax.sharding.AxisType, kind),))
     x = jax.ShapeDtypeStruct((32, 4), "int8", sharding=jax.NamedSharding(mesh, jax.P("x")))
     with jax.sharding.use_abstract_mesh(mesh):

@@ -78,8 +78,12 @@ def ambient_mesh() -> Mesh | None:
     if jax.sharding.get_abstract_mesh().empty:
         return None
     if hasattr(jax.sharding, "get_mesh"):
-        return jax.sharding.get_mesh()
-    return jax.device_put(np.int32(0), PartitionSpec()).sharding.mesh
+        mesh = jax.sharding.get_mesh()
+        return None if mesh.empty else mesh
+    try:
+        return jax.device_put(np.int32(0), PartitionSpec()).sharding.mesh
+    except ValueError:  # Only an abstract mesh is set.
+        return None
 
 
 @contextmanager
