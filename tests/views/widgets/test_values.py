@@ -64,6 +64,7 @@ def test_a_reduction_is_named(nb, name, word):
         ("c = lax.psum(a.sum(), 'x')", "on random inputs, c becomes 4 times what it was"),
         ("c = lax.psum(a.max(), 'x')", "change the result"),
         ("c = lax.pmax(a.max(), 'x')", "the result is the same"),
+        ("c = lax.pmax(shardbook.show(a).max(), 'x')", "unknown: show would display"),
         ("c = lax.pmax(a, 'x')", "c has the shape [8,4], not [2,4]"),
         (
             "c = lax.while_loop(lambda v: v > 1, lambda v: v / 2, lax.pmax(a.max(), 'x'))",
