@@ -41,6 +41,12 @@ RAGGED = """%%shard_map rows[(x, y)] sizes[(x, y)] -> inbox[(x, y)] --mesh mesh
 starts, sent, landings, got = shardbook.ragged_offsets(sizes, axes)
 inbox = lax.ragged_all_to_all(
     rows, jnp.zeros_like(rows), starts, sent, landings{}, got, axis_name=axes)"""
+JOURNEY = f"""{RAGGED.format("")}
+back = lax.ragged_all_to_all(
+    inbox * 2, jnp.zeros_like(rows), lax.all_to_all(landings, axes, 0, 0, tiled=True), got,
+    lax.all_to_all(starts, axes, 0, 0, tiled=True), sent, axis_name=axes)""".replace(
+    "-> inbox", "-> back"
+)
 COLLECTIVES = """%%shard_map v[(x, y)] -> out[(x, y)] --mesh mesh --quiet --plan
 out = lax.all_gather(v, "x", tiled=True)[:X]
 out = lax.psum(out, "x") + v
@@ -75,6 +81,7 @@ SHOTS = {
     "reshard": Shot("shardbook.draw(put((N, N), 'x'), to=P('y', 'x'))"),
     "ragged": Shot(RAGGED.format(""), ("Sender=2", "Sender=0", "Receiver=1")),
     "ragged-fault": Shot(RAGGED.format(" // 2")),
+    "ragged-journey": Shot(JOURNEY, ("Sender=2",)),
     "explain": Shot("plan('x')", ("Memory",)),
     "compare": Shot("shardbook.compare(plan('x'), plan(None, 'y'))"),
     "playground": Shot(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,6 +20,14 @@ class Respec:
     spec: Spec
 
 
+class Mapped(NamedTuple):
+    """A dimension that a ``vmap`` hides from the code inside it."""
+
+    dim: int
+    call: Expression
+    """Where the ``vmap`` is made and called."""
+
+
 @dataclass(frozen=True)
 class Constrain:
     """Constraints on an expression's value, each time that it is evaluated."""
@@ -28,6 +37,10 @@ class Constrain:
     """Applied in turn."""
     replaces: bool = False
     """The expression is itself a constraint, which gives way. With no specs, it is removed."""
+    mapped: tuple[Mapped, ...] = ()
+    """The specs have these dimensions too. Their axes become the ``spmd_axis_name``."""
+    retypes: bool = False
+    """It replaces a ``reshard`` on Explicit axes, and so changes the types that follow."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +75,20 @@ class PerBlock:
 Change = Respec | Constrain | Donate | PassIn | PerBlock
 Remedy = tuple[Change, ...]
 """Changes that are tried together."""
+
+
+def spmd_axes(changes: Sequence[Change]) -> dict[Expression, tuple[str, ...]]:
+    """For each ``vmap`` that needs a ``spmd_axis_name``."""
+    wanted = {
+        (call, spec[dim]): None
+        for change in changes
+        if isinstance(change, Constrain)
+        for dim, call in change.mapped
+        for spec in change.specs
+    }
+    if len(dict(wanted.keys())) < len(wanted):
+        raise ValueError("A vmap's dimension cannot be split in two ways.")
+    return {call: axes for call, axes in wanted if axes}
 
 
 class Figures(NamedTuple):

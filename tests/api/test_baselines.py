@@ -132,3 +132,9 @@ def test_compare_of_two_lists_what_is_new_gone_or_changed(nb):
     assert "gone columns all-reduce over model, forward 24 B sent in 1 run none" in rows
     assert "new rows all-reduce over model, forward none 96 B sent in 1 run" in rows
     assert not any("over data" in row for row in rows)
+
+
+def test_assert_collectives_plans_a_function_for_its_target(mesh):
+    rows = shaped(mesh, (8, 4), "x")
+    report = testing.assert_collectives(lambda v: v.sum(), rows, axes=["x"], target="h100:8")
+    assert report.to_dict()["estimate"]["target"] == "h100:8"

@@ -44,6 +44,8 @@ def _why(seen: MissingSplit, record: Record) -> str:
     instead = spec_as_python(seen.spec or ())
     if seen.cause == "constraint":
         why = f"{split} The {asker} on {where} asks for {instead}, and so gives that up."
+    elif seen.cause == "compiler" and asker == "reshard":
+        why = f"{split} On {where}, an out_sharding or the other operands make its type {instead}."
     elif seen.cause == "compiler":
         why = (
             f"{split} Nothing asks to keep that on {where}, and the compiler chose {instead} to "

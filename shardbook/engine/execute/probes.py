@@ -101,8 +101,7 @@ class Probe:
         self._program = program
         self._with_previews = with_previews
         self.exchange_sites = [s for s in program.sites.all if s.primitive == "ragged_all_to_all"]
-        found = (taps.tap_of(site.equation) for site in program.sites.all)
-        self._has_shows = any(tap and not isinstance(tap, taps.Named) for tap in found)
+        self._has_shows = program.has_shows
         self.must_be_the_run = rewrites.acts_outside(program.jaxpr)
         """If so there is no second run: the taps ride on the only one."""
         self.previewed: list[Site] = []

@@ -60,8 +60,8 @@ VARY, CHECKED_SUM = "pvary", "psum_invariant"
 """The cast to varying, and the sum that is its transpose."""
 RANDOM_BITS = "random_bits"
 RAGGED_DOT = "ragged_dot_general"
-CONSTRAINT = "sharding_constraint"
-PLACING = frozenset({CONSTRAINT, "reshard", "mesh_cast", "device_put"})
+CONSTRAINT, RESHARD = "sharding_constraint", "reshard"
+PLACING = frozenset({CONSTRAINT, RESHARD, "mesh_cast", "device_put"})
 """They only say where a value lives."""
 IDENTITIES = frozenset({"stop_gradient", "copy", "copy_p", "name", "device_put"})
 """They leave no instruction of their own."""
@@ -77,7 +77,7 @@ RELABELLING = CASTS | {
     "squeeze",
     "copy",
     CONSTRAINT,
-    "reshard",
+    RESHARD,
     "stop_gradient",
     "mesh_cast",
     "name",
@@ -187,10 +187,6 @@ def is_transposed(equation: Equation) -> bool:
     return "transpose(" in scopes_of(equation)
 
 
-def is_batched(equation: Equation) -> bool:
-    return "vmap(" in scopes_of(equation)
-
-
 def is_recomputed(equation: Equation) -> bool:
     return "rematted_computation" in scopes_of(equation)
 
@@ -219,9 +215,21 @@ def frames(equation: Equation) -> Iterator[tuple[CodeType, int]]:
         yield code, offset
 
 
-def frames_outside_vmap(equation: Equation) -> list[tuple[CodeType, int]]:
-    outermost_first = list(frames(equation))[::-1]
-    return list(itertools.takewhile(lambda x: x[0].co_name != "vmap_f", outermost_first))[::-1]
+def is_vmap(code: CodeType) -> bool:
+    return code.co_name == "vmap_f"
+
+
+@contextlib.contextmanager
+def changing_params(
+    primitive: core.Primitive, change: Callable[[dict[str, Any]], dict[str, Any]]
+) -> Iterator[None]:
+    """Meanwhile, every use of the primitive has its parameters passed through ``change``."""
+    bind = primitive.bind
+    vars(primitive)["bind"] = lambda *operands, **params: bind(*operands, **change(params))
+    try:
+        yield
+    finally:
+        del vars(primitive)["bind"]
 
 
 def seeds_grad(equation: Equation) -> bool:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
-from types import CodeType
 
 from shardbook.engine.interop import internals, jaxprs
 from shardbook.engine.interop.aliases import Var
 from shardbook.engine.interop.dimensions import shape_of
-from shardbook.engine.reflect import code_files, syntax
+from shardbook.engine.reflect import syntax
 from shardbook.engine.trace.sites import Site, Sites
 from shardbook.model.source import Expression
 
@@ -19,19 +18,6 @@ Run = list[Site]
 """One evaluation of an expression: equations that follow each other in one jaxpr."""
 _LONGEST_CODE = 48
 _SEVERAL_RESULTS = ("scan", "while", "cond")
-
-
-def _expressions(frames: Iterable[tuple[CodeType, int]]) -> Iterator[Expression]:
-    for code, offset in frames:
-        if not code_files.is_framework(code.co_filename):
-            yield syntax.expression_at(code, offset)
-
-
-def editable(site: Site) -> list[Expression]:
-    """Those outside any ``vmap``. Inside one, the user's arrays lack a dimension of ours."""
-    if site.parent and any(internals.is_batched(x.equation) for x in site.parent.lineage()):
-        return []
-    return list(_expressions(internals.frames_outside_vmap(site.equation)))
 
 
 def is_transposed(site: Site) -> bool:
@@ -133,7 +119,7 @@ class Expressions:
 
     def giving(self, site: Site) -> Iterator[tuple[Expression, Site, Var]]:
         """The expressions around a site that always give one array of one shape, and that array."""
-        for expression in editable(site):
+        for expression in site.calls:
             run = self.run_with(expression, site)
             values = filter(None, map(self.value, self.runs(expression)))
             if run and (own := self.value(run)) and len({shape_of(v) for _, v in values}) == 1:

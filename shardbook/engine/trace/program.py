@@ -20,6 +20,7 @@ from shardbook.engine.interop.aliases import Array, Jaxpr, Jitted, Var
 from shardbook.engine.ops import taps
 from shardbook.engine.trace.expressions import Expressions
 from shardbook.engine.trace.sites import Attribution, Site, Sites
+from shardbook.engine.trace.vmaps import Vmaps
 
 
 @dataclass
@@ -135,9 +136,18 @@ class Program:
         return Expressions(self.sites)
 
     @cached_property
+    def vmaps(self) -> Vmaps:
+        return Vmaps(self.expressions)
+
+    @cached_property
     def assignments(self) -> list[Site]:
         """The taps on the values that a cell's lines assigned."""
         return [s for s in self.sites.all if isinstance(taps.tap_of(s.equation), taps.Named)]
+
+    @property
+    def has_shows(self) -> bool:
+        found = (taps.tap_of(site.equation) for site in self.sites.all)
+        return any(tap and not isinstance(tap, taps.Named) for tap in found)
 
     @cached_property
     def names(self) -> dict[tuple[Site | None, Var], str]:

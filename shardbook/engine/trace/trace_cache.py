@@ -9,8 +9,8 @@ compared by value.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import jax
@@ -30,8 +30,10 @@ class _Contexts:
         self._numbers = itertools.count(1)
         self._known: dict[Hashable, int] = {}
         self._bytes, self._was_new = 0, False
+        self.shares = True
 
     def enter(self, fingerprint: Hashable | None) -> AbstractContextManager[Any]:
+        fingerprint = fingerprint if self.shares else None
         self._was_new = fingerprint not in self._known
         if not self._was_new:
             return self._context(self._known[fingerprint])
@@ -54,6 +56,16 @@ _contexts = _Contexts()
 def traced_under(fingerprint: Hashable | None) -> AbstractContextManager[Any]:
     """Traces made under one fingerprint are shared. With None, nothing is."""
     return _contexts.enter(fingerprint)
+
+
+@contextmanager
+def apart() -> Iterator[None]:
+    """For traces that differ from what the code says: they neither use others, nor serve them."""
+    _contexts.shares = False
+    try:
+        yield
+    finally:
+        _contexts.shares = True
 
 
 def tidy_after(constants: Iterable[Array]) -> None:

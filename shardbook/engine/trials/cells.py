@@ -17,7 +17,7 @@ from shardbook.engine.trials.results import with_verdict
 from shardbook.engine.trials.signature import Signature, Specs
 from shardbook.engine.trials.subject import Subject
 from shardbook.engine.trials.wording import Wording
-from shardbook.model.changes import Change, Constrain, PassIn, PerBlock, Remedy, Respec
+from shardbook.model.changes import Change, Constrain, PassIn, PerBlock, Remedy, Respec, spmd_axes
 from shardbook.model.record import Record
 from shardbook.model.source import Expression
 
@@ -31,7 +31,7 @@ class Replanner:
         self.manual = tuple(
             filter(ran.bound.cell.manual_axes(ran.bound.mesh).__contains__, record.mesh.axes)
         )
-        self._sizes = record.mesh.sizes
+        self.sizes = record.mesh.sizes
         outputs = {leaf.variable for leaf in ran.results.leaves} & set(ran.bound.cell.body.reads)
         outputs -= {leaf.variable for leaf in self.remembered.leaves}
         kept = (leaf for leaf in ran.bound.variables.skeleton.kept if leaf.variable in outputs)
@@ -53,7 +53,7 @@ class Replanner:
                 record = CellRun.of(bound, program, results, self._options).account().record
                 if not any(site.primitive == "shard_map" for site in program.sites.all):
                     return record
-                original = self.remembered.traced(self.remembered.cell, self._sizes)[1]
+                original = self.remembered.traced(self.remembered.cell, self.sizes)[1]
                 return with_verdict(record, original, program)
 
         return "\n".join([line, *cell.body.lines[1:]]), planned
@@ -67,7 +67,7 @@ class CellSubject(Subject):
     def __init__(self, ran: CellRun, record: Record) -> None:
         program, bound = ran.execution.program, ran.bound
         super().__init__(program, ran.execution.options, Wording(program))
-        self._replanner, self._sizes = Replanner(ran, record), record.mesh.sizes
+        self._replanner = Replanner(ran, record)
         self._signature, self._body = self._replanner.signature, bound.cell.body
         self._is_unseen = ran.results.reads_only_values
         self._has_jax = getattr(bound.notebook.get("jax"), "__name__", "") == "jax"
@@ -93,7 +93,7 @@ class CellSubject(Subject):
 
     def retraced(self, changes: Sequence[Respec]) -> Program:
         _, cell = self._signature.changed(_specs(changes))
-        return self._replanner.remembered.traced(cell, self._sizes)[1]
+        return self._replanner.remembered.traced(cell, self._replanner.sizes)[1]
 
     def fix(self, remedy: Remedy) -> str:
         return self._wording.of(remedy, self._signature.changed(_specs(remedy))[0])
@@ -113,6 +113,7 @@ class CellSubject(Subject):
         """None if a change is in code that the cell cannot redefine."""
         own, edits = self._body.filename, self._wording.edits(remedy)
         places = [c.at for c in remedy if isinstance(c, Constrain | PerBlock) and c.at]
+        places += spmd_axes(remedy)
         helpers = dict.fromkeys(self._helper(at) for at in places if at.filename != own)
         if None in helpers or not all(map(syntax.node_of, places)):
             return None

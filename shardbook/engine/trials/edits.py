@@ -6,16 +6,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import jax
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
-from shardbook.engine.interop import internals, jaxprs, layouts
+from shardbook.engine.interop import internals, jaxprs, layouts, versions
 from shardbook.engine.interop.aliases import Equation, Jaxpr, Var
 from shardbook.engine.trace.program import Input, Program
 from shardbook.engine.trace.sites import Site, Sites
 from shardbook.engine.trials.per_block import as_shard_map
-from shardbook.model.changes import Change, Constrain, Donate, PassIn, PerBlock, Respec
+from shardbook.model.changes import Change, Constrain, Donate, PassIn, PerBlock, Respec, spmd_axes
 from shardbook.model.layout import Spec
 from shardbook.model.notation import variable_of
+from shardbook.model.source import Expression
+
+Specs = Sequence[PartitionSpec]
 
 
 def sharding_for(program: Program, spec: Spec) -> NamedSharding:
@@ -23,18 +26,25 @@ def sharding_for(program: Program, spec: Spec) -> NamedSharding:
     return NamedSharding(program.mesh, layouts.partition_spec(spec))
 
 
+def _asked(change: Constrain, spec: Spec) -> PartitionSpec:
+    """As ``vmap`` would make it."""
+    hidden = {dim for dim, _ in change.mapped if not spec[dim]}
+    entries = enumerate(versions.spec_entries(layouts.partition_spec(spec)))
+    return PartitionSpec(*(PartitionSpec.UNCONSTRAINED if n in hidden else x for n, x in entries))
+
+
 class _Editor:
     def __init__(self, program: Program) -> None:
         self._program, self._expressions = program, program.expressions
         self._site_of = {id(site.equation): site for site in program.sites.all}
-        self._added: dict[tuple[Site | None, Var], tuple[Sequence[Spec], Equation]] = {}
+        self._added: dict[tuple[Site | None, Var], tuple[Specs, Equation]] = {}
         """By the body that holds it: a variable's new constraints, and whose line they have."""
-        self._replaced: dict[Site, Sequence[Spec]] = {}
+        self._replaced: dict[Site, Specs] = {}
         self._instead: dict[Site, list[Equation]] = {}
 
     def constrain(self, change: Constrain) -> None:
         """A constraint on a value is also one on its cotangent, in the opposite order."""
-        expressions, specs = self._expressions, change.specs
+        expressions, specs = self._expressions, [_asked(change, x) for x in change.specs]
         runs = expressions.runs(change.at)
         if not runs:
             raise ValueError(f"The program has nothing from {change.at.source.where}.")
@@ -50,6 +60,20 @@ class _Editor:
             maker = self._program.sites.producer.get(key[1]) or key[0] or runs[0][-1]
             self._added[key] = specs[::-1], maker.equation
 
+    def name_axes(self, call: Expression, axes: tuple[str, ...]) -> None:
+        """A ``vmap``'s ``spmd_axis_name`` also reaches the constraints that were there."""
+        for site in self._program.sites.all:
+            is_inside = any(call in outer.calls for outer in site.lineage())
+            if not is_inside or site in self._replaced:
+                continue
+            open_dims = site.equation.params.get("unconstrained_dims", ())
+            if site.primitive == internals.CONSTRAINT and len(open_dims) == 1:
+                entries = versions.spec_entries(site.equation.params["sharding"].spec)
+                named = (axes if dim in open_dims else x for dim, x in enumerate(entries))
+                self._replaced[site] = [PartitionSpec(*named)]
+            elif site.primitive in (internals.CONSTRAINT, "shard_map"):
+                raise ValueError(f"spmd_axis_name would also change {site.source.where}.")
+
     def on_blocks(self, change: PerBlock) -> None:
         program, expressions = self._program, self._expressions
         assert program.mesh
@@ -59,10 +83,11 @@ class _Editor:
         mapped = as_shard_map([site.equation for site in run], *ends, change, program.mesh)
         self._instead.update({**{site: [] for site in run}, run[-1]: [mapped]})
 
-    def _constraints(self, variable: Var, specs: Sequence[Spec], like: Equation) -> list[Equation]:
+    def _constraints(self, variable: Var, specs: Specs, like: Equation) -> list[Equation]:
+        assert self._program.mesh
         equations = []
         for spec in specs:
-            sharding = sharding_for(self._program, spec)
+            sharding = NamedSharding(self._program.mesh, spec)
             constrained = jax.make_jaxpr(
                 lambda x, s=sharding: jax.lax.with_sharding_constraint(x, s)
             )
@@ -129,6 +154,7 @@ def _with_ends_changed(program: Program, changes: Sequence[Change]) -> Program:
 def changed(program: Program, changes: Sequence[Change]) -> Program:
     """An input's new spec must leave its type as it is."""
     program = _with_ends_changed(program, changes)
+    changes = [change for change in changes if not getattr(change, "retypes", False)]
     if not any(isinstance(change, Constrain | PerBlock) for change in changes):
         return program
     editor = _Editor(program)
@@ -138,5 +164,7 @@ def changed(program: Program, changes: Sequence[Change]) -> Program:
                 editor.constrain(change)
             elif isinstance(change, PerBlock):
                 editor.on_blocks(change)
+        for call, axes in spmd_axes(changes).items():
+            editor.name_axes(call, axes)
         jaxpr = editor.edited(program.jaxpr)
     return replace(program, sites=Sites(jaxpr, program.sites.attribution))

@@ -12,7 +12,6 @@ from shardbook.engine.execute.execution import execute
 from shardbook.engine.execute.options import Options
 from shardbook.engine.interop import layouts, versions
 from shardbook.engine.interop.aliases import Array
-from shardbook.engine.ops import taps
 from shardbook.engine.trace.program import Program
 from shardbook.model.errors import ShardbookError
 from shardbook.model.record import Finding, Record
@@ -38,8 +37,7 @@ def _obstacle(program: Program) -> str:
         for site in sites
     ):
         return "it has a while loop or a callback, which made-up values could upset"
-    found = (taps.tap_of(site.equation) for site in sites)
-    if any(tap and not isinstance(tap, taps.Named) for tap in found):
+    if program.has_shows:
         return "show would display the made-up values"
     if any(site.primitive == "ragged_all_to_all" for site in sites):
         return "it needs real offsets"

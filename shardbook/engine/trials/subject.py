@@ -18,8 +18,9 @@ from shardbook.engine.interop import versions
 from shardbook.engine.trace.functions import as_shapes, trace_function
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trials import edits
+from shardbook.engine.trials.reshards import resharding
 from shardbook.engine.trials.wording import Wording
-from shardbook.model.changes import Change, Remedy, Respec
+from shardbook.model.changes import Change, Constrain, Remedy, Respec
 from shardbook.model.record import Record
 
 
@@ -28,10 +29,11 @@ class Subject(ABC):
         self.program, self._wording = program.without_data(), wording
         self._options = replace(options, plan=True, previews=False, activations=False)
 
-    def retyping(self, changes: Sequence[Change]) -> list[Respec]:
+    def retyping(self, changes: Sequence[Change]) -> list[Change]:
         """On Explicit axes a spec is part of a type, so the Python must be traced for it."""
         is_typed = self.program.mesh and self.program.mesh.explicit_axes
-        return [c for c in changes if is_typed and isinstance(c, Respec) and c.role == "input"]
+        inputs = [c for c in changes if is_typed and isinstance(c, Respec) and c.role == "input"]
+        return [*inputs, *(c for c in changes if isinstance(c, Constrain) and c.retypes)]
 
     def allows(self, remedy: Remedy) -> bool:
         """Whether the user could make these changes and get the same results."""
@@ -53,7 +55,9 @@ class Subject(ABC):
     def plan(self, changes: Sequence[Change]) -> Record:
         with pipeline.engaged():
             typed = self.retyping(changes)
-            program = self.retraced(typed) if typed else self.program
+            with resharding(self.program, [c for c in typed if isinstance(c, Constrain)]):
+                inputs = [change for change in typed if isinstance(change, Respec)]
+                program = self.retraced(inputs) if typed else self.program
             return pipeline.run(edits.changed(program, changes), self._options).record
 
 

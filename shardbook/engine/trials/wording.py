@@ -14,7 +14,8 @@ from shardbook.analysis.folding import folded
 from shardbook.engine.reflect import syntax
 from shardbook.engine.reflect.syntax import Edit
 from shardbook.engine.trace.program import Program
-from shardbook.model.changes import Constrain, Donate, PassIn, PerBlock, Remedy, Respec
+from shardbook.engine.trace.vmaps import written_vmap
+from shardbook.model.changes import Constrain, Donate, PassIn, PerBlock, Remedy, Respec, spmd_axes
 from shardbook.model.layout import Spec
 from shardbook.model.notation import is_assignable, spec_as_python, variable_of
 from shardbook.model.source import Expression
@@ -34,6 +35,15 @@ def _listed(names: Sequence[str]) -> str:
     """A star stands for the numbers of repeated layers."""
     patterns = (group.name for group in folded(names, str, lambda _: None))
     return some_of(patterns if len(names) > _MOST_NAMED else names, _MOST_NAMED)
+
+
+def _rewritten(at: Expression, edits: dict[str, list[Edit]]) -> str:
+    """Its statement. Empty without the source."""
+    node = syntax.node_of(at)
+    if not node:
+        return ""
+    lines = syntax.lines_around(Expression(at.filename, syntax.span_of(node)))
+    return textwrap.dedent(syntax.edited(at.filename, edits[at.filename], *lines))
 
 
 class Wording:
@@ -56,8 +66,11 @@ class Wording:
         """What goes before and after the code that it applies to."""
         if isinstance(change, Constrain):
             spell = _spec if self._has_mesh else self._sharding
-            closing = "".join(f", {spell(spec)})" for spec in change.specs)
-            return f"{_CONSTRAIN}(" * len(change.specs) or "(", closing or ")"
+            hidden = {dim for dim, _ in change.mapped}
+            seen = (tuple(x for n, x in enumerate(s) if n not in hidden) for s in change.specs)
+            closing = "".join(f", {spell(spec)})" for spec in seen)
+            opening = "jax.sharding.reshard(" if change.retypes else f"{_CONSTRAIN}("
+            return opening * len(change.specs) or "(", closing or ")"
         specs, names = ", ".join(map(_spec, change.arguments)), ", ".join(change.names)
         options = [
             *([] if self._has_mesh else [f"mesh={self._mesh}"]),
@@ -90,7 +103,15 @@ class Wording:
         inner = [(c.at, c) for c in remedy if isinstance(c, Inner) and c.at]
         for at, change in sorted(inner, key=lambda pair: pair[0].span[:2], reverse=True):
             found[at.filename] += self._edits(change)
+        for call, axes in spmd_axes(remedy).items():
+            if made := written_vmap(call):
+                last = max([*made.args, *(x.value for x in made.keywords)], key=syntax.span_of)
+                spelled = repr(axes if axes[1:] else axes[0])
+                found[call.filename].append(syntax.after(last, f", spmd_axis_name={spelled}"))
         return found
+
+    def _where(self, at: Expression) -> str:
+        return f"line {at.source.line}" if at.filename == self._cell_file else at.source.where
 
     def _inside(self, remedy: Remedy) -> Iterator[str]:
         edits = self.edits(remedy)
@@ -102,20 +123,21 @@ class Wording:
                 code = f"{opening}{self._function}{closing}"
                 yield with_code(f"Call the function on blocks{proviso}:", code)
                 continue
-            at, node = change.at, syntax.node_of(change.at)
-            where = f"line {at.source.line}" if at.filename == self._cell_file else at.source.where
-            code = f"{opening}…{closing}"
-            if node:
-                lines = syntax.lines_around(Expression(at.filename, syntax.span_of(node)))
-                code = textwrap.dedent(syntax.edited(at.filename, edits[at.filename], *lines))
+            at, where = change.at, self._where(change.at)
+            code = _rewritten(at, edits) or f"{opening}…{closing}"
             name = syntax.assigned_name(at)
             if isinstance(change, PerBlock):
                 action = "Make the call on blocks"
             elif change.replaces:
-                action = "Change the constraint" + (f" of {name}" if name else "")
+                action = f"Change the {'reshard' if change.retypes else 'constraint'}" + (
+                    f" of {name}" if name else ""
+                )
             else:
                 action = f"Constrain {name or 'the result'}"
             yield with_code(f"{action} on {where}{proviso}:", code)
+        for call in spmd_axes(remedy):
+            sentence = f"Say how the vmap on {self._where(call)} is split:"
+            yield with_code(sentence, _rewritten(call, edits))
 
     def _inputs(self, changes: Sequence[Respec]) -> str:
         names, sharding = [change.name for change in changes], self._sharding(changes[0].spec)

@@ -207,9 +207,11 @@ class Tabs:
         self._stays_open = stays_open
         self._panels, self._on_open = panels, on_open
         self._built: dict[str, Widget] = {}
+        # Each layout and style is a widget too, and takes as long to make as a button.
+        shared = {"layout": widgets.Layout(), "style": widgets.ToggleButton.style.klass()}
         self._buttons = {
             title: on_change(
-                widgets.ToggleButton(description=title).add_class("sb-tab"),
+                widgets.ToggleButton(description=title, **shared).add_class("sb-tab"),
                 partial(self._toggled, title),
             )
             for title in panels

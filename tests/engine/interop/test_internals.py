@@ -379,7 +379,7 @@ def test_lowering_with_devices_and_without_axis_names(mesh):
         assert seen_while_lowering(look, program) == [(None, mesh)]
 
 
-def test_an_equation_under_vmap_says_so_and_knows_the_frames_outside():
+def test_an_equation_under_vmap_has_its_frame():
     def inner(v):
         return lax.sin(v)
 
@@ -387,9 +387,21 @@ def test_an_equation_under_vmap_says_so_and_knows_the_frames_outside():
         return jax.vmap(inner)(v)
 
     sine = only("sin", outer, arange(2, 2))
-    names = [code.co_name for code, _ in internals.frames_outside_vmap(sine)]
-    assert internals.is_batched(sine) and "outer" in names and "inner" not in names
-    assert not internals.is_batched(only("sin", inner, arange(2)))
+    names = [
+        "vmap" if internals.is_vmap(code) else code.co_name for code, _ in internals.frames(sine)
+    ]
+    assert [name for name in names if name in ("inner", "vmap", "outer")] == [
+        "inner",
+        "vmap",
+        "outer",
+    ]
+
+
+def test_a_primitives_parameters_can_be_changed_for_a_while():
+    power = only("integer_pow", lambda v: v**2, arange(2)).primitive
+    with internals.changing_params(power, lambda params: {"y": 3}):
+        assert lax.integer_pow(2.0, 2) == 8
+    assert lax.integer_pow(2.0, 2) == 4
 
 
 def test_a_jaxpr_takes_other_results():

@@ -44,6 +44,18 @@ CELLS = {
         "repeated-work",
         "on line 3: wide has lost its split over d",
     ),
+    "lost by a reshard": (
+        "d=8 --explicit",
+        "x[d] up[] down[]\ndef _layer(h):\n    wide = jax.sharding.reshard(h @ up, P())\n    return jnp.tanh(wide) @ down\ny = jax.jit(_layer)(x)",
+        "repeated-work",
+        "reshard(h @ up, jax.P('d', None))",
+    ),
+    "lost in a vmap": (
+        "d=4 m=2",
+        "x[d] up[_, m] down[m]\ndef _one(row):\n    wide = lax.with_sharding_constraint(row @ up, P())\n    return jnp.tanh(wide) @ down\ny = jax.vmap(_one)(x)",
+        "large-transfer",
+        "(row @ up, jax.P('m'))",
+    ),
     "an operation": ("d=8", "s[d]\ny = jnp.cumsum(s, axis=0)", "full-gather", "works along dimension 0"),
     "after a transpose": ("d=8", "s[d]\ny = jnp.cumsum(s.T, axis=1)", "full-gather", "s[_, d]"),
     "a loop": ("d=8", "s[d]\ny = lax.scan(lambda c, r: (c + r, c), jnp.zeros(32), s)[1]", "full-gather", "A loop steps"),
@@ -104,6 +116,10 @@ FSDP = """def loss(p, tokens):
     return jnp.square(lax.scan(layer, h, (p['up'], p['down']))[0]).mean()
 p = dict(embed=shaped((1024, 512), None, 'd'), up=shaped((4, 512, 2048), None, 'd'), down=shaped((4, 2048, 512), None, None, 'd'))
 f, args = jax.jit(jax.grad(loss), out_shardings=jax.tree.map(lambda a: a.sharding, p)), (p, shaped((64, 1024), 'd', dtype='int32'))"""
+VMAPPED = FSDP.replace("def loss(", "def one(").replace(
+    "p = dict(", "def loss(p, tokens):\n    return jax.vmap(one, (None, 0))(p, tokens).mean()\np = dict("
+)  # fmt: skip
+NESTED = VMAPPED.replace("p['embed'][tokens]", "jax.vmap(lambda t: p['embed'][t])(tokens)")
 TENSOR = """def loss(p, h):
     for up, down in p:
         wide = pin(jax.nn.gelu(h @ up), 'data', None)
@@ -120,10 +136,12 @@ f, args = jax.jit(jax.grad(loss), out_shardings=on('model', 'data')), (shaped((5
     ("mesh", "source", "code", "words", "gain"),
     [
         ("d=8", FSDP, "large-transfer", "h loses its split over d on line 2", 30),
+        ("d=8", VMAPPED, "large-transfer", "h loses its split over d on line 2", 30),
+        ("d=8", NESTED, "large-transfer", "loses its split over d on line 2", 30),
         ("data=2, model=4", TENSOR, "repeated-work", "Groups of 4 devices", 1.5),
         ("data=4, model=2", LOOKUP, "rematerialization", "h (f32[8,64,128])", 1.5),
     ],
-    ids=["FSDP", "tensor", "lookup"],
+    ids=["FSDP", "vmap", "nested vmaps", "tensor", "lookup"],
 )
 def test_a_functions_fix_gives_the_figures_that_were_tried(
     bare_nb, mesh, source, code, words, gain
@@ -258,3 +276,11 @@ def test_a_fix_that_does_not_help_is_not_offered(bare_nb):
     assert (finding.fix, finding.tried, finding.fixed_cell) == ("", None, None)
     assert "No change that was tried helped" in finding.message
     assert "Did not help" in shardbook.last().text()
+
+
+def test_the_trial_of_a_reshard_leaves_no_trace_behind(bare_nb):
+    helper = "@jax.jit\ndef whole(h):\n    return jax.sharding.reshard(h, P())"
+    cell = "%%shard_jit x[d] up[] down[]\ny = jnp.tanh(whole(x @ up)) @ down"
+    first = bare_nb.report(SETUP, "%mesh d=8 --explicit", helper, cell)
+    assert first.findings[0].tried["bytes_sent"][1] == 0
+    assert figures(bare_nb.report(cell)) == figures(first) == side(first.findings[0], 0)

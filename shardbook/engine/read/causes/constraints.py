@@ -11,8 +11,9 @@ from shardbook.engine.interop import internals, layouts
 from shardbook.engine.interop.aliases import Var
 from shardbook.engine.interop.dimensions import shape_of
 from shardbook.engine.reflect import syntax
-from shardbook.engine.trace.expressions import Expressions, editable
+from shardbook.engine.trace.program import Program
 from shardbook.engine.trace.sites import Site
+from shardbook.model.changes import Constrain
 from shardbook.model.layout import Spec
 from shardbook.model.source import Expression
 
@@ -33,30 +34,37 @@ def _is_handed_its_spec(expression: Expression) -> bool:
     return bool(names & syntax.parameters_around(expression) - {"self", "mesh"})
 
 
-def written_at(expressions: Expressions, constraint: Site) -> Expression | None:
+def constrain(program: Program, at: Expression, *specs: Spec, replaces: bool = False) -> Constrain:
+    """``at`` is from ``written_at`` or ``place_for``."""
+    return Constrain(at, specs, replaces, program.vmaps.mapped(at) or ())
+
+
+def written_at(program: Program, constraint: Site) -> Expression | None:
     """The call that makes this constraint and none unlike it, on its first argument.
 
     A helper that is handed its spec serves other callers too, and so is passed over.
     """
-    calls = []
-    for expression in editable(constraint):
+    calls, expressions = [], program.expressions
+    for expression in constraint.calls:
         sites = [site for run in expressions.runs(expression) for site in run]
         node = syntax.node_of(expression)
         is_plain = node is None or (isinstance(node, ast.Call) and node.args)
-        if is_plain and set(map(asked_by, sites)) == {asked_by(constraint)}:
+        is_alone = set(map(asked_by, sites)) == {asked_by(constraint)}
+        if is_plain and is_alone and program.vmaps.mapped(expression) is not None:
             calls.append(expression)
     return next(itertools.filterfalse(_is_handed_its_spec, calls), calls[-1] if calls else None)
 
 
-def place_for(expressions: Expressions, site: Site, variable: Var) -> tuple[Expression, Var] | None:
+def place_for(program: Program, site: Site, variable: Var) -> tuple[Expression, Var] | None:
     """An expression around the site whose value is like ``variable``, and that value.
 
     A cell's own line comes first, since the cell can then be corrected as it stands.
     """
     alike = [
         (expression, value)
-        for expression, _, value in expressions.giving(site)
+        for expression, _, value in program.expressions.giving(site)
         if value is variable or len(shape_of(value)) > 1
+        if program.vmaps.mapped(expression) is not None
     ]
     here = [x for x in alike if x[0].filename == site.attribution.only_in and x[1] is variable]
     return next(iter(here or alike), None)

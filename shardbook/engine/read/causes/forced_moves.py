@@ -14,9 +14,10 @@ from shardbook.engine.read.causes.origins import Origins
 from shardbook.engine.read.communication import Cause
 from shardbook.engine.read.useful_work import own_flops
 from shardbook.engine.reflect import syntax
-from shardbook.engine.trace.expressions import Run, editable
+from shardbook.engine.trace.expressions import Run
 from shardbook.engine.trace.sites import Site
-from shardbook.model.changes import Change, Constrain, PerBlock
+from shardbook.engine.trace.vmaps import calls_around
+from shardbook.model.changes import Change, PerBlock
 from shardbook.model.layout import axes_in, divides, with_axes
 from shardbook.model.observations import ForcedMove
 from shardbook.model.record import Collective
@@ -161,18 +162,22 @@ class ForcedMoves:
                 continue
             if (number := origins.best(marks[other] & same_input)) is not None:
                 yield origins.all[number].given(spec[dim])
-            place = maker and constraints.place_for(origins.program.expressions, maker, variable)
+            place = maker and constraints.place_for(origins.program, maker, variable)
             if place and place[1] is variable and not self._mesh.explicit:
-                yield Constrain(place[0], (wanted,))
+                yield constraints.constrain(origins.program, place[0], wanted)
             return
 
     def _per_block(self, site: Site) -> Iterator[PerBlock]:
         """The innermost call around the site that could take blocks in place of arrays."""
         expressions = self._origins.program.expressions
         for outer in site.lineage():
-            for expression in editable(outer):
+            for expression in outer.calls:
                 node, runs = syntax.node_of(expression), expressions.runs(expression)
-                if not isinstance(node, ast.Call) or len(runs) != 1:
+                if (
+                    not isinstance(node, ast.Call)
+                    or len(runs) != 1
+                    or any(calls_around(outer, expression))
+                ):
                     continue
                 is_forward_only = not expressions.runs(expression, transposed=True)
                 if is_forward_only and (change := self._on_blocks(expression, runs[0], node)):

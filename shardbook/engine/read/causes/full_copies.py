@@ -14,7 +14,7 @@ from shardbook.engine.trace.expressions import is_transposed
 from shardbook.engine.trace.sites import Site
 from shardbook.hlo.devices import parse_sharding
 from shardbook.hlo.parse import shapes_in
-from shardbook.model.changes import Change, Constrain, Respec
+from shardbook.model.changes import Change, Respec
 from shardbook.model.layout import Layout, Spec, Tiling, axes_in, divides, with_axes
 from shardbook.model.mesh import MeshInfo
 from shardbook.model.observations import FullCopyWarning
@@ -51,9 +51,12 @@ def _steps(before: Spec, after: Spec) -> Iterator[Spec]:
 
 def _changes(origins: Origins, constraint: Site, before: Spec, after: Spec) -> Iterator[Change]:
     (operand,), mesh = constraint.equation.invars, origins.mesh
-    if at := constraints.written_at(origins.program.expressions, constraint):
+    if at := constraints.written_at(origins.program, constraint):
         steps = [step for step in _steps(before, after) if divides(step, shape_of(operand), mesh)]
-        yield from (Constrain(at, (step, after), replaces=True) for step in steps[:2] or [before])
+        yield from (
+            constraints.constrain(origins.program, at, step, after, replaces=True)
+            for step in steps[:2] or [before]
+        )
     moved = [x for x in origins.claims(operand) if x[0] not in after[x[1]]]
     if len({origins.all[number].name for *_, number in moved}) == 1:
         name, _, spec = origins.all[moved[0][2]]

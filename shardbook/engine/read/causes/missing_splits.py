@@ -95,12 +95,14 @@ class MissingSplits:
 
     def _marked(self, site: Site, variable: Var, marks: list[int]) -> Marks:
         asked = constraints.asked_by(site)
-        is_closed = asked is not None and not site.equation.params.get("unconstrained_dims")
-        spec = asked if is_closed else self._propagation.spec_of(variable, site)
+        open_dims = site.equation.params.get("unconstrained_dims", ())
+        spec = asked if asked is not None and not open_dims else None
+        spec = self._propagation.spec_of(variable, site) if spec is None else spec
         if spec is None:
             return tuple(marks)
         self._specs[variable] = spec
         for axis, dim, origin in self._origins.claims(variable):
+            is_closed = asked is not None and dim not in open_dims
             earlier = [self._losses[number] for number in bits(marks[dim] & self._over[axis])]
             if axis in spec[dim]:
                 marks[dim] &= ~self._over[axis]
@@ -215,13 +217,13 @@ class MissingSplits:
         )
 
     def _restoring(self, loss: _Loss, axes: Sequence[str]) -> Constrain | None:
-        expressions = self._origins.program.expressions
-        if set(axes) & set(self._mesh.explicit):
+        program, is_typed = self._origins.program, bool(set(axes) & set(self._mesh.explicit))
+        if is_typed and loss.site.primitive != internals.RESHARD:
             return None
         if loss.is_asked:
-            at, value = constraints.written_at(expressions, loss.site), loss.variable
+            at, value = constraints.written_at(program, loss.site), loss.variable
         else:
-            at, value = constraints.place_for(expressions, loss.site, loss.variable) or (None, None)
+            at, value = constraints.place_for(program, loss.site, loss.variable) or (None, None)
         if at is None:
             return None
         inherited = self._origins.inherited(value)
@@ -229,7 +231,10 @@ class MissingSplits:
         for dim, entry in enumerate(inherited):
             spec = with_axes(spec, dim, [a for a in entry if a in axes or a in spec[dim]])
         is_valid = set(axes) & set(axes_in(spec)) and divides(spec, shape_of(value), self._mesh)
-        return Constrain(at, (spec,), replaces=loss.is_asked) if is_valid else None
+        change = constraints.constrain(program, at, spec, replaces=loss.is_asked)
+        if not is_valid or (is_typed and change.mapped):
+            return None
+        return replace(change, retypes=is_typed)
 
     def _never_made(self, site: Site | None, axes: tuple[str, ...]) -> MissingSplit:
         assert site
@@ -243,10 +248,11 @@ class MissingSplits:
             number = origins.best(marks[dim])
             if number is not None and not set(axes) & set(axes_in(origins.all[number].spec)):
                 changes.append(origins.all[number].given(axes))
-            elif place := constraints.place_for(origins.program.expressions, site, result):
+            elif place := constraints.place_for(origins.program, site, result):
                 is_typed = set(axes) & set(self._mesh.explicit)
                 if place[1] is result and not is_typed:
-                    changes.append(Constrain(place[0], (with_axes(spec, dim, axes),)))
+                    wanted = with_axes(spec, dim, axes)
+                    changes.append(constraints.constrain(origins.program, place[0], wanted))
         first = origins.best(marks[(dims or ranked)[0]]) if ranked else None
         origin = None if first is None else origins.all[first]
         return MissingSplit(
