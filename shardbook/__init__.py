@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from shardbook.api.meshes import mesh, setup
     from shardbook.api.picture import Picture
     from shardbook.api.report import Report
+    from shardbook.api.searching import search
     from shardbook.api.session import last
     from shardbook.api.showing import show
     from shardbook.engine.ops.alike import shard_alike
@@ -41,6 +42,7 @@ __all__ = [
     "load",
     "mesh",
     "ragged_offsets",
+    "search",
     "setup",
     "shard_alike",
     "show",
@@ -56,6 +58,7 @@ _HOMES = {
     "api.meshes": ("mesh", "setup"),
     "api.picture": ("Picture",),
     "api.report": ("Report",),
+    "api.searching": ("search",),
     "api.session": ("last",),
     "api.showing": ("show",),
     "engine.ops.alike": ("shard_alike",),

@@ -18,7 +18,7 @@ _ALL_LINKS = -1
 _SENDING = frozenset({"communication"})
 
 
-class _Rates:
+class Rates:
     """One device's."""
 
     def __init__(self, target: Target, efficiency: Efficiency) -> None:
@@ -95,7 +95,7 @@ def _prices(record: Record, network: Network, steps: Block) -> list[Price | None
     return prices
 
 
-def _unknown(record: Record, prices: Sequence[Price | None], rates: _Rates) -> Iterator[Unknown]:
+def _unknown(record: Record, prices: Sequence[Price | None], rates: Rates) -> Iterator[Unknown]:
     for collective, price in zip(record.collectives, prices):
         where = collective.source.where
         if price is None:
@@ -139,9 +139,9 @@ def estimate(record: Record, target: Target, placement: Placement) -> Estimate:
     work = record.work or Work((Step(flops=record.flops or 0),), 0)
     steps = _with_every_collective(record, work.steps)
     prices = _prices(record, Network(record.mesh, target, placement), steps)
-    peak, real = _Rates(target, _PEAK), _Rates(target, Chip.of(target.hardware).efficiency)
+    peak, real = Rates(target, _PEAK), Rates(target, Chip.of(target.hardware).efficiency)
 
-    def transfers(rates: _Rates) -> list[Transfer]:
+    def transfers(rates: Rates) -> list[Transfer]:
         return [rates.transfer(price, c.axes) for price, c in zip(prices, record.collectives)]
 
     # Collectives add up, except for permutes that go at once on different links.

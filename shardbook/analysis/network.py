@@ -64,20 +64,26 @@ class Network:
         if kind not in KINDS or sent is None or not n:
             return None
         if kind == "collective-permute":
-            permute = self._switched_permute if self._chip.node_size else self._torus_permute
-            return permute(collective.pairs, sent) if sent else Price(0, 0, 0)
+            return self.permute(collective.pairs, sent) if sent else Price(0, 0, 0)
         # The bytes of the whole array over the group.
         volume: float = collective.result_bytes
         if kind in ("reduce-scatter", "all-to-all"):
             volume *= n
         elif kind == "ragged-all-to-all":
             volume = sent * n * n / max(n - 1, 1)
-        over = self._switched if self._chip.node_size else self._sliced
-        once = over(collective.groups[0], volume, kind.endswith("all-to-all"))
+        once = self.over(collective.groups[0], volume, kind.endswith("all-to-all"))
         if kind != "all-reduce" or collective.kept_share == n:
             return once
         # A reduce-scatter, then a gather of the part that is kept.
         return Price(2 * once.latency, (1 + 1 / collective.kept_share) * once.transfer, once.links)
+
+    def over(self, group: Sequence[int], volume: float, is_swap: bool) -> Price:
+        """An all-gather, or else an all-to-all, of ``volume`` bytes in all."""
+        return (self._switched if self._chip.node_size else self._sliced)(group, volume, is_swap)
+
+    def permute(self, pairs: Groups, sent: float) -> Price:
+        way = self._switched_permute if self._chip.node_size else self._torus_permute
+        return way(pairs, sent)
 
     def _sliced(self, group: Sequence[int], volume: float, is_swap: bool) -> Price:
         places = [self._places[device] for device in group]

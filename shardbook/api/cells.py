@@ -14,9 +14,11 @@ from shardbook.engine.cell import binding, checking
 from shardbook.engine.cell.named import NamedCell
 from shardbook.engine.cell.runs import CellRun
 from shardbook.engine.cell.source import Cell
+from shardbook.engine.execute import targets
 from shardbook.engine.execute.options import Options
-from shardbook.engine.interop import previews
+from shardbook.engine.interop import devices, layouts, previews
 from shardbook.engine.trials.cells import CellSubject, Replanner
+from shardbook.model.chips import parse_target
 from shardbook.model.errors import ShardbookError
 from shardbook.model.observations import Observation
 from shardbook.model.omissions import attempting
@@ -64,7 +66,7 @@ def run(
     # Only the widget keeps what What if needs.
     shown = report._with(record)
     with attempting("What if", missing):
-        shown._what_if = None if quiet else partial(_what_if, Replanner(ran, record))
+        shown._what_if = None if quiet else partial(_what_if, Replanner.of(ran, record))
     with attempting("its picture", missing):
         if quiet:
             warnings = [finding for finding in record.findings if finding.severity != "note"]
@@ -76,9 +78,44 @@ def run(
 
 
 def _what_if(replanner: Replanner, record: Record) -> Any:
+    from shardbook.api import searching
     from shardbook.views.widgets.what_if import WhatIf
 
-    return WhatIf(record, replanner.signature.changeable, replanner.plan, replanner.manual).widget
+    def find(target: str, tell: searching.Tell) -> Any:
+        found, _ = searching.search_cell(
+            replanner, parse_target(target), {}, tell, keeps_mesh=False
+        )
+        return found._widget()
+
+    values, manual = replanner.signature.changeable, replanner.manual
+    return WhatIf(record, values, replanner.plan, manual, find=None if manual else find).widget
+
+
+def search(cell: Cell, namespace: dict[str, Any], mesh: Mesh | None, options: Options) -> None:
+    """Shows the cell under its best layout. Nothing is run, and nothing assigned."""
+    from shardbook.api import searching
+
+    target = options.target
+    assert target
+    with pipeline.engaged(), output.progress("Tracing") as tell:
+        any_mesh = devices.make_mesh({"devices": 1}, explicit=False, platform=None, for_a_plan=True)
+        bound, journal = binding.bind(cell, namespace, mesh or session.current_mesh, any_mesh)
+        try:
+            with journal.recording():
+                program, results = bound.trace()
+        finally:
+            journal.undo()
+            journal.close()
+        unplanned = Record(program.title, layouts.mesh_info(bound.mesh), "", "", ran=False)
+        replanner = Replanner(bound, program, results, options, unplanned)
+        # The line that it gives must run here.
+        instead = {} if targets.can_plan(target) else {"--target": "", "--plan": "--plan"}
+        found, outcome = searching.search_cell(
+            replanner, target, {"--search": "", **instead}, tell, keeps_mesh=bool(mesh)
+        )
+    for best in outcome.candidates[:1]:
+        session.last_report = Report(best.record)
+    found._ipython_display_()
 
 
 def _run_and_assign(

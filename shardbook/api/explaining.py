@@ -18,7 +18,7 @@ from shardbook.engine.execute.execution import execute
 from shardbook.engine.execute.options import Options
 from shardbook.engine.interop import jaxprs, previews
 from shardbook.engine.ops import ragged
-from shardbook.engine.trace.functions import trace_function
+from shardbook.engine.trace.functions import as_shapes, trace_function
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trials.subject import FunctionSubject
 from shardbook.model.changes import Respec
@@ -111,7 +111,7 @@ def explain(
         previews.keep(report._readers if output.is_notebook() else {})
     with attempting("What if", missing):
         if output.is_notebook() and program.mesh and _is_light(program):
-            report._what_if = partial(_what_if, subject())
+            report._what_if = partial(_what_if, subject(), (fn, *as_shapes(args, kwargs or {})))
     output.warn_of(missing)
     return report
 
@@ -122,8 +122,14 @@ def _is_light(program: Program) -> bool:
     return sum(getattr(constant, "nbytes", 0) for constant in constants) <= _MOST_BYTES_KEPT
 
 
-def _what_if(subject: FunctionSubject, record: Record) -> Any:
+def _what_if(subject: FunctionSubject, call: tuple[Any, Any, Any], record: Record) -> Any:
+    from shardbook.api import searching
+    from shardbook.engine.search.functions import SearchedFunction
     from shardbook.views.widgets.what_if import WhatIf
+
+    def find(target: str, tell: searching.Tell) -> Any:
+        make = partial(SearchedFunction, *call, None, (), subject.program.mesh)
+        return searching.search_function(make, parse_target(target), tell)._widget()
 
     def planner(
         _: object, specs: Mapping[tuple[str, str], Spec]
@@ -145,7 +151,7 @@ def _what_if(subject: FunctionSubject, record: Record) -> Any:
         return subject.fix(changes), planned
 
     values = [value for value in record.values if value.shape and value.role != "intermediate"]
-    return WhatIf(record, values, planner, keeps_mesh=True).widget
+    return WhatIf(record, values, planner, keeps_mesh=True, find=find).widget
 
 
 def compare(*reports: Report, **named: Report) -> Picture:

@@ -71,6 +71,8 @@ def run(shell: Any, kind: str, line: str, source: str) -> Any:
         raise ShardbookError(
             "--check must run the cell, and --plan and --target do not.\nDrop one of them."
         )
+    if "--search" in given and not options.target:
+        raise ShardbookError("--search needs the hardware to search for.\nAdd --target v5e:4x4.")
     name = (
         signature.variable_name(_unquoted(given["--name"][0]), "The value of --name")
         if "--name" in given
@@ -99,6 +101,8 @@ def run(shell: Any, kind: str, line: str, source: str) -> Any:
     if "--mesh" in given:
         mesh = signature.parse_mesh(given["--mesh"][0], namespace, for_a_plan=not options.runs)
     try:
+        if "--search" in given:
+            return cells.search(cell, namespace, mesh, options)
         return cells.run(
             cell,
             namespace,

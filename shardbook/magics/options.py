@@ -12,6 +12,6 @@ _CELL = {
 }
 OPTIONS = {
     "%mesh": {"--explicit": "", "--platform": "cpu"},
-    "%%shard_jit": {**_CELL, "--check": ""},
+    "%%shard_jit": {**_CELL, "--check": "", "--search": ""},
     "%%shard_map": {**_CELL, "--manual": "AXIS…", "--no-check-vma": ""},
 }

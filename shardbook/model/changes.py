@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardbook.model.layout import Spec
-from shardbook.model.source import Expression
+from shardbook.model.source import Expression, Source
 from shardbook.model.units import format_bytes, format_flops
 
 
@@ -44,6 +44,16 @@ class Constrain:
 
 
 @dataclass(frozen=True)
+class Pin:
+    """A constraint on one equation's result, where no expression of the user's has that value."""
+
+    site: int
+    spec: Spec
+    source: Source
+    is_backward: bool = False
+
+
+@dataclass(frozen=True)
 class Donate:
     name: str
 
@@ -72,7 +82,7 @@ class PerBlock:
     results: Spec
 
 
-Change = Respec | Constrain | Donate | PassIn | PerBlock
+Change = Respec | Constrain | Pin | Donate | PassIn | PerBlock
 Remedy = tuple[Change, ...]
 """Changes that are tried together."""
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -154,6 +156,19 @@ def parse_target(text: str) -> Target:
     if chip.pod and (rule := _broken_rule(chip, target.topology)):
         raise ShardbookError(f"There is no {target}: a {chip.name} slice {rule}")
     return target
+
+
+def targets_of(chips: int) -> Iterator[str]:
+    """One for each kind of hardware that comes in this number, as near a cube as it can be."""
+    divisors = [n for n in range(1, chips + 1) if chips % n == 0]
+    for name, hardware in _known.items():
+        chip = Chip.of(hardware)
+        shapes = itertools.combinations_with_replacement(divisors, len(chip.pod) or 1)
+        fitting = (
+            x for x in shapes if math.prod(x) == chips and not (chip.pod and _broken_rule(chip, x))
+        )
+        if chip.cores == 1 and (sides := min(fitting, key=sum, default=None)):
+            yield f"{name}:{'x'.join(map(str, sides))}"
 
 
 def _broken_rule(chip: Chip, sides: tuple[int, ...]) -> str:

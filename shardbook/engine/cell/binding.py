@@ -161,7 +161,7 @@ def _check_signature(cell: Cell, mesh: Mesh) -> None:
             specs.check_axes(name, specs.every_spec(name, written)[0], mesh)
 
 
-def _mesh_of_inputs(cell: Cell, leaves: list[Leaf]) -> Mesh:
+def _mesh_of_inputs(cell: Cell, leaves: list[Leaf], otherwise: Mesh | None) -> Mesh:
     written = [*cell.inputs.values(), *(cell.outputs or {}).values()]
     listed = [leaf for leaf in leaves if leaf.variable in cell.inputs]
     for shardings in (
@@ -180,6 +180,8 @@ def _mesh_of_inputs(cell: Cell, leaves: list[Leaf]) -> Mesh:
             raise ShardbookError(
                 f"The inputs are on different meshes: {found}.\nChoose one with %mesh."
             )
+    if otherwise:
+        return otherwise
     raise ShardbookError("There is no mesh yet.\nRun %mesh first, as in: %mesh x=4 y=2")
 
 
@@ -208,9 +210,9 @@ def _check_names(cell: Cell, namespace: dict[str, Any]) -> None:
 
 
 def bind(
-    cell: Cell, namespace: dict[str, Any], mesh: Mesh | None
+    cell: Cell, namespace: dict[str, Any], mesh: Mesh | None, otherwise: Mesh | None = None
 ) -> tuple[BoundCell, rollback.Journal]:
-    """Also gives a journal of all that the cell could change."""
+    """Also gives a journal of all that the cell could change. ``otherwise`` is a last resort."""
     _check_names(cell, namespace)
 
     def defined(*names: str) -> dict[str, Any]:
@@ -219,7 +221,7 @@ def bind(
     reached = Reachable(defined(*cell.inputs, *cell.body.reads).items(), namespace)
     shared = tuple(reached.helper_names)
     variables = Variables.of(cell, defined(*cell.inputs, *cell.body.reads, *shared))
-    mesh = mesh or versions.ambient_mesh() or _mesh_of_inputs(cell, variables.leaves)
+    mesh = mesh or versions.ambient_mesh() or _mesh_of_inputs(cell, variables.leaves, otherwise)
     mesh = devices.refreshed(mesh)
     trace_cache.see_changes_in_place(reached)
     journal = rollback.Journal(cell.body.code, namespace, reached)

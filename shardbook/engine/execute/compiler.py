@@ -154,7 +154,7 @@ class Variant:
         self, lowered: Lowered, devices: Hashable, *, inspect: bool, platform: str
     ) -> Compiled:
         """Keyed on the program's text, so a rerun is never stale, and never compiles twice."""
-        if not self.cacheable:
+        if not self.cacheable or self.program.is_passing:
             return Compiled(self, self._binary(lowered, inspect, platform))
         described = [_text_of(lowered), *self.outline, repr(self.program.compiler_options)]
         digest = hashlib.sha256(" ".join(described).encode())

@@ -11,6 +11,7 @@ from shardbook.engine.execute.absent import Absent
 from shardbook.engine.execute.gpu import Gpu
 from shardbook.engine.execute.tpu import Tpu
 from shardbook.engine.interop import devices
+from shardbook.engine.interop.accelerators import libtpu
 from shardbook.engine.interop.aliases import Device
 from shardbook.model.errors import ShardbookError
 from shardbook.model.hardware import Target
@@ -23,6 +24,13 @@ _lent: dict[Device, Target] = {}
 
 def compiler_for(target: Target) -> type[Absent] | None:
     return next((kind for kind in COMPILERS if kind.serves(target)), None)
+
+
+def can_plan(target: Target) -> bool:
+    """False if planning for it needs an extra that is not installed."""
+    return (
+        compiler_for(target) is not Tpu or bool(Tpu.obstacle(target, None)) or libtpu.is_installed()
+    )
 
 
 def mesh_on(target: Target, sizes: Mapping[str, int], *, explicit: bool) -> Mesh:

@@ -287,6 +287,8 @@ class JitSettings(NamedTuple):
     static_positions: tuple[int, ...]
     static_names: tuple[str, ...]
     compiler_options: dict[str, Any]
+    donated_positions: tuple[int, ...]
+    donated_names: tuple[str, ...]
 
 
 def jit_settings(function: Any) -> JitSettings | None:
@@ -295,7 +297,11 @@ def jit_settings(function: Any) -> JitSettings | None:
         return None
     info = function._jit_info
     options = dict(info.compiler_options_kvs)
-    return JitSettings(function._fun, info.static_argnums, info.static_argnames, options)
+    static, donated = (
+        (info.static_argnums, info.static_argnames),
+        (info.donate_argnums, info.donate_argnames),
+    )
+    return JitSettings(function._fun, *static, options, *donated)
 
 
 def without_compiler_options(jitted: Jitted) -> Jitted:

@@ -86,6 +86,11 @@ def ambient_mesh() -> Mesh | None:
         return None
 
 
+def under(mesh: Mesh | None) -> AbstractContextManager[object]:
+    """``jax.set_mesh``, which on 0.7.2 does not take None."""
+    return jax.set_mesh(mesh or Mesh(np.empty((), object), ()))
+
+
 @contextmanager
 def mesh_in_trace(mesh: Mesh) -> Iterator[None]:
     """Gives bare specs their mesh where ``jax.set_mesh`` is not allowed."""

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
@@ -26,7 +26,7 @@ from shardbook.engine.interop import (
 )
 from shardbook.engine.interop.aliases import Array, Jaxpr, Var
 from shardbook.engine.interop.layouts import abstract
-from shardbook.engine.interop.trees import Leaf
+from shardbook.engine.interop.trees import Leaf, Split
 from shardbook.engine.reflect.reachable import Reachable
 from shardbook.engine.trace import carried_state, fingerprints, trace_cache
 from shardbook.engine.trace.module_scopes import naming_modules
@@ -44,7 +44,7 @@ def _argument_names(function: Callable[..., Any], count: int) -> list[str]:
     return [*names, *(f"arg{number}" for number in range(len(names), count))][:count]
 
 
-def _own_sharding(value: Array) -> Sharding | None:
+def own_sharding(value: Array) -> Sharding | None:
     """None where JAX is free to place the value."""
     sharding = getattr(value, "sharding", None)
     if isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, Mesh):
@@ -133,7 +133,15 @@ def as_shapes(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]
     leaves, skeleton, _ = trees.split(
         {"call": (tuple(args), dict(kwargs))}, lambda leaf: trees.holds_numbers(leaf.value)
     )
-    return skeleton.fill([abstract(x.value, _own_sharding(x.value)) for x in leaves])["call"]
+    return skeleton.fill([abstract(x.value, own_sharding(x.value)) for x in leaves])["call"]
+
+
+class Call(NamedTuple):
+    program: Program
+    arguments: Split
+    """With a traced leaf for each of the program's inputs that is an argument."""
+    results: Split
+    """Its first variable is what the function returned. Its traced leaves have no values."""
 
 
 def trace_function(
@@ -147,17 +155,33 @@ def trace_function(
         # What it binds are arguments of the jit, and not constants.
         args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
         return trace_function(function.func, args, kwargs, shardings)
+    return trace_call(function, args, kwargs, shardings).program
+
+
+def by_name(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    return {**dict(zip(_argument_names(function, len(args)), args)), **kwargs}
+
+
+def trace_call(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    shardings: Mapping[str, Sharding] = MappingProxyType({}),
+) -> Call:
     title = getattr(function, "__name__", type(function).__name__)
+    given = by_name(function, args, kwargs)
     names = _argument_names(function, len(args))
-    given = {**dict(zip(names, args)), **kwargs}
     is_traced = _traced_arguments(function, names)
     traced = {leaf.variable for leaf in trees.split(given, is_traced).traced}
     leaves, skeleton, _ = trees.split(given, is_traced, whole=given.keys() - traced)
     layouts.require_untraced({leaf.name: leaf.value for leaf in leaves})
     inputs = [
-        Input(x.name, x.value, shardings.get(x.name) or _own_sharding(x.value)) for x in leaves
+        Input(x.name, x.value, shardings.get(x.name) or own_sharding(x.value)) for x in leaves
     ]
     outputs: list[Output] = []
+    results: list[Split] = []
     options, callee = _without_compiler_options(function)
 
     def shardbook_program(*shardbook_inputs: Array) -> list[Array]:
@@ -171,14 +195,15 @@ def trace_function(
             if name in traced and not before[name].is_like(trees.split({name: tree}))
         }
         returned = {"result" if "out" in values else "out": result, **changed}
-        found = trees.split(returned, lambda leaf: layouts.is_jax_array(leaf.value)).traced
+        found, holes, _ = trees.split(returned, lambda leaf: layouts.is_jax_array(leaf.value))
+        results[:] = [Split([leaf._replace(value=None) for leaf in found], holes, {})]
         outputs[:] = [Output(leaf.name) for leaf in found]
         return [leaf.value for leaf in found]
 
     def constant(value: Array) -> Input:
         if not layouts.is_ref(value):
             return Input.constant(value, reached.name_of(value) if value.ndim else "")
-        return Input(next(captured), value, _own_sharding(value))
+        return Input(next(captured), value, own_sharding(value))
 
     captured = (f"captured[{number}]" for number in itertools.count())
     known = next(
@@ -211,7 +236,7 @@ def trace_function(
     program.compiler_options = inner_options | options
     program.is_jitted = internals.jit_settings(function) is not None
     carried_state.link_state(program, by_increment=True)
-    return program
+    return Call(program, Split(leaves, skeleton, {}), results[0])
 
 
 def _in_place_of_abstract(known: Mesh | AbstractMesh | None) -> AbstractContextManager[Any]:

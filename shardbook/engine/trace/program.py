@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -80,6 +80,8 @@ class Program:
     constant_names: dict[Var, str] = field(default_factory=dict)
     is_jitted: bool = False
     """Whether the user's own ``jit`` says what is donated."""
+    is_passing: bool = False
+    """One of a search's many, which is not worth a place in the cache."""
 
     @classmethod
     def build(
@@ -180,17 +182,18 @@ class Program:
             for v, item in zip(self.input_variables, self.inputs)
         ]
 
+    def evaluate(self, jaxpr: Jaxpr, arguments: Iterable[Array]) -> list[Array]:
+        """``jaxpr`` is a rewriting of this program's."""
+        supply, constants = iter(arguments), self.constants
+        operands = (constants[v] if v in constants else next(supply) for v in jaxpr.invars)
+        return list(core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, []))(*operands))
+
     def jitted(self, jaxpr: Jaxpr, *, results: bool = True) -> Jitted:
-        """``jaxpr``, a rewriting of this program's, under the program's own shardings."""
-        evaluate = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, []))
+        """``evaluate``, under the program's own shardings."""
 
         def shardbook_program(*shardbook_inputs: Array) -> Sequence[Array]:
-            supply = iter(shardbook_inputs)
-            constants = self.constants
-            values = evaluate(
-                *(constants[v] if v in constants else next(supply) for v in jaxpr.invars)
-            )
-            return list(values) if results else []
+            values = self.evaluate(jaxpr, shardbook_inputs)
+            return values if results else []
 
         if not results:
             return jax.jit(shardbook_program)

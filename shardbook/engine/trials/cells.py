@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from shardbook.engine import pipeline
+from shardbook.engine.cell.binding import BoundCell
+from shardbook.engine.cell.outputs import Results
 from shardbook.engine.cell.runs import CellRun
 from shardbook.engine.execute.options import Options
 from shardbook.engine.interop.trees import holds_numbers, leaves_of
@@ -25,23 +27,29 @@ from shardbook.model.source import Expression
 class Replanner:
     """It traces the body again, and so keeps neither the program nor its constants."""
 
-    def __init__(self, ran: CellRun, record: Record) -> None:
-        self.remembered = RememberedCell(ran.bound, ran.execution.program)
-        self.signature = Signature(ran.bound.cell, self.remembered.leaves, ran.results, record)
+    def __init__(
+        self, bound: BoundCell, program: Program, results: Results, options: Options, record: Record
+    ) -> None:
+        self.remembered = RememberedCell(bound, program)
+        self.signature = Signature(bound.cell, self.remembered.leaves, results, record)
         self.manual = tuple(
-            filter(ran.bound.cell.manual_axes(ran.bound.mesh).__contains__, record.mesh.axes)
+            filter(bound.cell.manual_axes(bound.mesh).__contains__, record.mesh.axes)
         )
-        self.sizes = record.mesh.sizes
-        outputs = {leaf.variable for leaf in ran.results.leaves} & set(ran.bound.cell.body.reads)
+        self.sizes, self.body = record.mesh.sizes, bound.cell.body
+        self._has_jax = getattr(bound.notebook.get("jax"), "__name__", "") == "jax"
+        self._helpers = {*self.body.reads, *bound.shared} - set(self.body.assigned)
+        outputs = {leaf.variable for leaf in results.leaves} & set(self.body.reads)
         outputs -= {leaf.variable for leaf in self.remembered.leaves}
-        kept = (leaf for leaf in ran.bound.variables.skeleton.kept if leaf.variable in outputs)
+        kept = (leaf for leaf in bound.variables.skeleton.kept if leaf.variable in outputs)
         found = (leaf for x in kept for leaf in leaves_of(x.variable, x.value, bounded=True))
         constants = {leaf.variable for leaf in found if holds_numbers(leaf.value)}
         # A NumPy array that the cell has replaced is an argument next time.
         self._replaced: Specs = {("input", name): () for name in sorted(constants)}
-        self._options = replace(
-            ran.execution.options, plan=True, activations=False, progress=Options().progress
-        )
+        self._options = replace(options, plan=True, activations=False, progress=Options().progress)
+
+    @classmethod
+    def of(cls, ran: CellRun, record: Record) -> Replanner:
+        return cls(ran.bound, ran.execution.program, ran.results, ran.execution.options, record)
 
     def plan(self, sizes: tuple[int, ...], changes: Specs) -> tuple[str, Callable[[], Record]]:
         """The whole cell, and what compiles it."""
@@ -58,8 +66,36 @@ class Replanner:
 
         return "\n".join([line, *cell.body.lines[1:]]), planned
 
+    def _helper(self, at: Expression) -> tuple[str, int, int] | None:
+        """The file and lines of a notebook's function that the cell could define for itself."""
+        outermost = next(iter(syntax.statements_around(at)), None)
+        if not (outermost and at.source.file.endswith(" cell")):
+            return None
+        names = [getattr(node, "id", "") for node in getattr(outermost, "targets", ())]
+        if isinstance(outermost, ast.FunctionDef):
+            names = [outermost.name]
+        first = syntax.first_line(outermost)
+        return (at.filename, first, outermost.end_lineno or 0) if self._helpers & {*names} else None
 
-def _specs(changes: Sequence[Change]) -> Specs:
+    def whole_cell(self, line: str, wording: Wording, remedy: Remedy) -> str | None:
+        """None if a change is in code that the cell cannot redefine."""
+        own, edits = self.body.filename, wording.edits(remedy)
+        places = [c.at for c in remedy if isinstance(c, Constrain | PerBlock) and c.at]
+        places += spmd_axes(remedy)
+        helpers = dict.fromkeys(self._helper(at) for at in places if at.filename != own)
+        if None in helpers or not all(map(syntax.node_of, places)):
+            return None
+        return "\n".join(
+            [
+                line,
+                *(["import jax"] if places and not self._has_jax else []),
+                *(syntax.edited(x[0], edits[x[0]], *x[1:]) + "\n" for x in filter(None, helpers)),
+                syntax.edited(own, edits[own], 2),
+            ]
+        )
+
+
+def specs_in(changes: Sequence[Change]) -> Specs:
     return {(c.role, c.name): c.spec for c in changes if isinstance(c, Respec | PassIn)}
 
 
@@ -67,11 +103,9 @@ class CellSubject(Subject):
     def __init__(self, ran: CellRun, record: Record) -> None:
         program, bound = ran.execution.program, ran.bound
         super().__init__(program, ran.execution.options, Wording(program))
-        self._replanner = Replanner(ran, record)
+        self._replanner = Replanner.of(ran, record)
         self._signature, self._body = self._replanner.signature, bound.cell.body
         self._is_unseen = ran.results.reads_only_values
-        self._has_jax = getattr(bound.notebook.get("jax"), "__name__", "") == "jax"
-        self._helpers = {*bound.cell.body.reads, *bound.shared} - set(bound.cell.body.assigned)
 
     def allows(self, remedy: Remedy) -> bool:
         """A spec must be one that the magic line can give, and leave the body's blocks alone."""
@@ -84,7 +118,7 @@ class CellSubject(Subject):
                 [axis for axis in new if axis in manual] == [axis for axis in old if axis in manual]
                 for new, old in zip(spec, signature.spec(key))
             )
-            for key, spec in _specs(remedy).items()
+            for key, spec in specs_in(remedy).items()
         )
 
     def can_try_unasked(self, remedy: Remedy) -> bool:
@@ -92,36 +126,12 @@ class CellSubject(Subject):
         return self._is_unseen or not self.retyping(remedy)
 
     def retraced(self, changes: Sequence[Respec]) -> Program:
-        _, cell = self._signature.changed(_specs(changes))
+        _, cell = self._signature.changed(specs_in(changes))
         return self._replanner.remembered.traced(cell, self._replanner.sizes)[1]
 
     def fix(self, remedy: Remedy) -> str:
-        return self._wording.of(remedy, self._signature.changed(_specs(remedy))[0])
-
-    def _helper(self, at: Expression) -> tuple[str, int, int] | None:
-        """The file and lines of a notebook's function that the cell could define for itself."""
-        outermost = next(iter(syntax.statements_around(at)), None)
-        if not (outermost and at.source.file.endswith(" cell")):
-            return None
-        names = [getattr(node, "id", "") for node in getattr(outermost, "targets", ())]
-        if isinstance(outermost, ast.FunctionDef):
-            names = [outermost.name]
-        first = syntax.first_line(outermost)
-        return (at.filename, first, outermost.end_lineno or 0) if self._helpers & {*names} else None
+        return self._wording.of(remedy, self._signature.changed(specs_in(remedy))[0])
 
     def fixed_cell(self, remedy: Remedy) -> str | None:
-        """None if a change is in code that the cell cannot redefine."""
-        own, edits = self._body.filename, self._wording.edits(remedy)
-        places = [c.at for c in remedy if isinstance(c, Constrain | PerBlock) and c.at]
-        places += spmd_axes(remedy)
-        helpers = dict.fromkeys(self._helper(at) for at in places if at.filename != own)
-        if None in helpers or not all(map(syntax.node_of, places)):
-            return None
-        return "\n".join(
-            [
-                self._signature.changed(_specs(remedy))[0],
-                *(["import jax"] if places and not self._has_jax else []),
-                *(syntax.edited(x[0], edits[x[0]], *x[1:]) + "\n" for x in filter(None, helpers)),
-                syntax.edited(own, edits[own], 2),
-            ]
-        )
+        line, _ = self._signature.changed(specs_in(remedy))
+        return self._replanner.whole_cell(line, self._wording, remedy)

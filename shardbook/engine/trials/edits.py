@@ -13,7 +13,16 @@ from shardbook.engine.interop.aliases import Equation, Jaxpr, Var
 from shardbook.engine.trace.program import Input, Program
 from shardbook.engine.trace.sites import Site, Sites
 from shardbook.engine.trials.per_block import as_shard_map
-from shardbook.model.changes import Change, Constrain, Donate, PassIn, PerBlock, Respec, spmd_axes
+from shardbook.model.changes import (
+    Change,
+    Constrain,
+    Donate,
+    PassIn,
+    PerBlock,
+    Pin,
+    Respec,
+    spmd_axes,
+)
 from shardbook.model.layout import Spec
 from shardbook.model.notation import variable_of
 from shardbook.model.source import Expression
@@ -59,6 +68,11 @@ class _Editor:
         for key in expressions.cotangents(change.at):
             maker = self._program.sites.producer.get(key[1]) or key[0] or runs[0][-1]
             self._added[key] = specs[::-1], maker.equation
+
+    def pin(self, change: Pin) -> None:
+        site = self._program.sites.all[change.site]
+        key = site.parent, site.equation.outvars[0]
+        self._added.setdefault(key, ([layouts.partition_spec(change.spec)], site.equation))
 
     def name_axes(self, call: Expression, axes: tuple[str, ...]) -> None:
         """A ``vmap``'s ``spmd_axis_name`` also reaches the constraints that were there."""
@@ -155,13 +169,15 @@ def changed(program: Program, changes: Sequence[Change]) -> Program:
     """An input's new spec must leave its type as it is."""
     program = _with_ends_changed(program, changes)
     changes = [change for change in changes if not getattr(change, "retypes", False)]
-    if not any(isinstance(change, Constrain | PerBlock) for change in changes):
+    if not any(isinstance(change, Constrain | Pin | PerBlock) for change in changes):
         return program
     editor = _Editor(program)
     with program.in_mesh():
         for change in changes:
             if isinstance(change, Constrain):
                 editor.constrain(change)
+            elif isinstance(change, Pin):
+                editor.pin(change)
             elif isinstance(change, PerBlock):
                 editor.on_blocks(change)
         for call, axes in spmd_axes(changes).items():

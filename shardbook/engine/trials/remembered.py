@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from jax.sharding import Mesh
+
 from shardbook.engine.cell.binding import BoundCell
 from shardbook.engine.cell.outputs import Results
 from shardbook.engine.cell.source import Cell
@@ -63,8 +65,10 @@ class RememberedCell:
         except KeyError:
             raise ShardbookError(f"{leaf.name} no longer exists.\nRun the cell again.") from None
 
-    def traced(self, cell: Cell, sizes: tuple[int, ...]) -> tuple[BoundCell, Program, Results]:
-        """Under another signature and mesh shape, from shapes alone."""
+    def traced(
+        self, cell: Cell, mesh: Mesh | tuple[int, ...]
+    ) -> tuple[BoundCell, Program, Results]:
+        """Under another signature, and another mesh or the sizes of its own, from shapes alone."""
         variables = self._bound.variables.with_python(self._looked_up)
         bound = replace(self._bound, variables=variables)
         bound = bound.on(devices.refreshed(bound.mesh))
@@ -84,7 +88,6 @@ class RememberedCell:
             shapes = [leaf.value for leaf in variables.leaves]
             values = variables.filled(shapes, [None] * len(shapes), {})
             variables = Variables.of(cell, values).without_data()
-        other = replace(bound, cell=cell, variables=variables).on(
-            devices.reshaped(bound.mesh, sizes)
-        )
+        mesh = mesh if isinstance(mesh, Mesh) else devices.reshaped(bound.mesh, mesh)
+        other = replace(bound, cell=cell, variables=variables).on(mesh)
         return other, *other.traced_again()

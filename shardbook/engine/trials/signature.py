@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 from shardbook.analysis.rules import rules_for
@@ -45,6 +46,11 @@ def _shortest(leaves: Sequence[Leaf], chosen: Sequence[Spec]) -> str:
     rules = rules_for({specs.dotted_steps(x): trimmed(spec) for x, spec in zip(leaves, chosen)})
     starred = {f"*{end}": spec for end, spec in rules.items()}
     return spelled if len(spelled) <= _LONGEST_SPELLED else min(spelled, _spelled(starred), key=len)
+
+
+def mesh_option(sizes: Iterable[tuple[str, int]], *, explicit: bool = False) -> str:
+    shape = " ".join(f"{axis_token(axis)}={size}" for axis, size in sizes)
+    return f'--mesh "{shape}{" --explicit" if explicit else ""}"'
 
 
 class Signature:
@@ -106,9 +112,17 @@ class Signature:
         }
 
     def changed(
-        self, changes: Specs, sizes: tuple[int, ...] | None = None, *, names_mesh: bool = False
+        self,
+        changes: Specs,
+        sizes: tuple[int, ...] | None = None,
+        *,
+        names_mesh: bool = False,
+        options: Mapping[str, str] = MappingProxyType({}),
     ) -> tuple[str, Cell]:
-        """With ``names_mesh``, the line means the same after a later ``%mesh``."""
+        """With ``names_mesh``, the line means the same after a later ``%mesh``.
+
+        ``options`` take the place of the line's own. An empty one is left out.
+        """
         cell, mesh, changes = self._cell, self._mesh, {**self._drifting(), **changes}
         # Sizes cannot spell a mesh of mixed axis types.
         names_mesh &= (
@@ -132,8 +146,7 @@ class Signature:
             outputs = self._side("output", self._outputs, listed, changes)
             words += ["->", *(entry for entry, _ in outputs.values())]
             changed = replace(changed, outputs={name: spec for name, (_, spec) in outputs.items()})
-        options = {name: text for (role, name), text in cell.typed.items() if role == "option"}
+        typed = {name: text for (role, name), text in cell.typed.items() if role == "option"}
         if sizes and names_mesh:
-            shape = " ".join(f"{axis_token(axis)}={size}" for axis, size in zip(mesh.axes, sizes))
-            options["--mesh"] = f'--mesh "{shape}{" --explicit" if mesh.explicit else ""}"'
-        return " ".join([*words, *options.values()]), changed
+            typed["--mesh"] = mesh_option(zip(mesh.axes, sizes), explicit=bool(mesh.explicit))
+        return " ".join([*words, *filter(None, {**typed, **options}.values())]), changed

@@ -143,22 +143,30 @@ def warn_of(missing: Iterable[Observation]) -> None:
 
 
 @contextmanager
-def progress(text: str) -> Iterator[None]:
-    """Counts the seconds of slow work on one line, which it then wipes. Only for a person."""
+def progress(text: str) -> Iterator[Callable[[str], None]]:
+    """Counts the seconds of slow work on one line, which it then wipes. Only for a person.
+
+    Gives a function that changes the text.
+    """
     watched = _this_run()[0] is not None or (sys.stdout.isatty() and not is_notebook())
     done = threading.Event()
     written: list[str] = []
 
     def tick(stream: Any, start: float) -> None:
         while not done.wait(1.0 if written else _SECONDS_BEFORE_PROGRESS):
-            written.append(f"\r{text}… {time.monotonic() - start:.0f} s")
+            line = f"\r{text}… {time.monotonic() - start:.0f} s"
+            written.append(line.ljust(len(written[-1]) if written else 0))
             print(written[-1], end="", file=stream, flush=True)
+
+    def tell(new: str) -> None:
+        nonlocal text
+        text = new
 
     ticker = threading.Thread(target=tick, args=(sys.stdout, time.monotonic()), daemon=True)
     if watched:
         ticker.start()
     try:
-        yield
+        yield tell
     finally:
         done.set()
         if watched:

@@ -10,6 +10,7 @@ import ipywidgets as widgets
 
 from shardbook.analysis.choices import SpecRules, factorisations
 from shardbook.analysis.folding import Folded, bytes_per_device, chosen_together
+from shardbook.model.chips import targets_of
 from shardbook.model.layout import Spec
 from shardbook.model.notation import array_type, short_name
 from shardbook.model.record import Record, Value
@@ -29,6 +30,7 @@ from shardbook.views.widgets.controls import (
     row,
     show,
 )
+from shardbook.views.widgets.search import Tell, finder
 
 Key = tuple[str, str]
 """An array's role and name."""
@@ -65,6 +67,12 @@ def _to_copy(code: str) -> list[Part]:
     return [Paragraph(first, "code"), Fold(how, [Paragraph(code, "code")])]
 
 
+def _targets(record: Record) -> list[str]:
+    """The report's own, and then others with as many chips as it has devices."""
+    own = [str(record.estimate.target)] if record.estimate else []
+    return list(dict.fromkeys([*own, *targets_of(len(record.mesh.devices))]))
+
+
 class WhatIf:
     def __init__(
         self,
@@ -74,6 +82,7 @@ class WhatIf:
         manual: Sequence[str] = (),
         *,
         keeps_mesh: bool = False,
+        find: Callable[[str, Tell], Widget] | None = None,
     ) -> None:
         self._original, self._manual, self._planner = original, manual, planner
         self._keeps_mesh = keeps_mesh
@@ -94,7 +103,8 @@ class WhatIf:
         top = row(controls, self._figures)
         top.layout.align_items = "flex-start"
         self._offer()
-        self.widget = column(top, self._view)
+        searching = finder(_targets(original), find) if find else ()
+        self.widget = column(top, self._view, *searching)
 
     def _spec_rows(self) -> list[Widget]:
         keys = list(self._values)

@@ -80,6 +80,12 @@ def _placement(axes: tuple[str, ...], sizes: tuple[int, ...], target: Target) ->
     return Placement(tuple(places), " ".join(remarks))
 
 
+def can_lay(sizes: tuple[int, ...], target: Target) -> bool:
+    """Whether ``jax.make_mesh`` takes the shape."""
+    inner = tuple(size // share for size, share in zip(sizes, _shares(sizes, target.slices)))
+    return target.hardware.name not in TPUS or not _one_slice(inner, target)[1]
+
+
 def placement(mesh: MeshInfo, target: Target) -> Placement:
     """Where each of the mesh's devices would be. Chips of that very shape stay where they are."""
     if target.hardware.node_size:

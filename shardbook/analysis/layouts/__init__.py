@@ -1,0 +1,1 @@
+"""An outline's layouts, ranked without compiling any."""

@@ -1,0 +1,209 @@
+"""Tries many rules on each mesh by their rough price, and says which to compile next."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cache
+
+from shardbook.analysis.layouts.pricing import Items, Pricing, Rough
+from shardbook.analysis.layouts.splitting import Choice, Rule
+from shardbook.model.outline import Form
+
+_MOST_LEADERS = 8
+_MOST_GROUPS_MOVED = 16
+_MOST_REFINED = 12
+_MOST_ROUNDS = 6
+_SIZEABLE = 0.01
+"""The least share of the work, or of the arguments' bytes, by which two layouts differ."""
+_ROOM_FOR_TEMPORARIES = 1.5
+_WORTH_OF_MEMORY = 0.01
+"""A layout that fills the chip counts as this much slower than one that holds nothing."""
+_WORTH_OF_SIMPLICITY = 0.01
+"""The same for each axis and each unusual rule, since the compiler may find no good way."""
+
+
+def _bytes_of(form: Form) -> float:
+    return math.prod(form.shape) * form.itemsize
+
+
+def _shares(weights: Iterable[tuple[Form, float]]) -> dict[Form, float]:
+    totals = Counter[Form]()
+    for form, weight in weights:
+        totals[form] += weight  # type: ignore[assignment]
+    everything = sum(totals.values())
+    return {form: weight / everything for form, weight in totals.items() if weight}
+
+
+def _cover(shares: dict[Form, float], rule: Rule = ()) -> dict[int, float]:
+    """What each group would split of all that ``rule`` leaves whole, the most first."""
+    gains: dict[int, float] = {}
+    for form, share in shares.items():
+        groups = {group for group, size in zip(form.groups, form.shape) if size > 1}
+        for group in sorted(groups) if groups.isdisjoint(rule) else ():
+            gains[group] = gains.get(group, 0) + share
+    return dict(sorted(gains.items(), key=lambda pair: -round(pair[1], 9)))
+
+
+class Ranking:
+    def __init__(self, items: Items, capacity: int) -> None:
+        outline, self._capacity = items.outline, capacity
+        self._splitting = items.splitting
+        self.work = _shares((x.indices, x.flops * n) for x, n in outline.operations.items())
+        self.work = self.work or _shares((x, _bytes_of(x) * n) for x, n in outline.traffic.items())
+        self.stored = _shares((x, _bytes_of(x)) for x in outline.inputs if x.fixed is None)
+        self.live = _shares((x, _bytes_of(x) * n) for x, n in outline.live.items())
+        each = (_cover(shares) for shares in (self.work, self.stored, self.live))
+        in_turn = itertools.chain(*itertools.zip_longest(*each))
+        self._groups = [group for group in dict.fromkeys(in_turn) if group is not None]
+        self._seeds = dict.fromkeys(self._whole_rules())
+        self._pricings: dict[tuple[int, ...], Pricing] = {}
+        self.priced: dict[Choice, Rough] = {}
+        self.family, self.variety = cache(self._family), cache(self._variety)
+        self.scale = 1.0
+        """The compiler's temporaries ÷ the rough ones."""
+        self._memory_ratios: list[float] = []
+        self._time_ratios: dict[Choice, float] = {}
+        self._blame: dict[Rule, float] = {}
+
+    def _completed(self, rule: Rule, shares: dict[Form, float], *, apart: bool = False) -> Rule:
+        """With more groups, to split all of them. If ``apart``, only with those it never meets."""
+        while True:
+            beside = self._splitting.beside
+            left = (g for g in _cover(shares, rule) if not apart or beside[g].isdisjoint(rule))
+            if (group := next(left, None)) is None:
+                return rule
+            rule += (group,)
+
+    def _whole_rules(self) -> Iterator[Rule]:
+        """Each has a leader, and goes on to split the rest of the work, and the arguments."""
+        for leader in list(_cover(self.work))[:_MOST_LEADERS]:
+            for apart in (True, False):
+                rule = self._completed((leader,), self.work, apart=apart)
+                yield (rule := self._completed(rule, self.work))
+                yield self._completed(rule, self.stored)
+        yield ()
+
+    def learn(self, choice: Choice, seconds: float, temporaries: int) -> None:
+        """From a compiled layout. If it was slower than foreseen, its untried rules are blamed."""
+        rough = self.priced[choice]
+        if rough.temporaries:
+            self._memory_ratios.append(temporaries / rough.temporaries)
+            self.scale = statistics.median_low(self._memory_ratios)
+        if rough.seconds and 0 < seconds < math.inf:
+            self._time_ratios[choice] = seconds / rough.seconds
+        usual, self._blame = min([1, *self._time_ratios.values()]), {}
+        for seen, ratio in sorted(self._time_ratios.items(), key=lambda pair: pair[1]):
+            leaders = {rule[:1] for rule in seen.rules}
+            known = math.prod(self._blame.get(leader, 1) for leader in leaders)
+            new = leaders - self._blame.keys()
+            self._blame.update((x, max(ratio / usual / known, 1) ** (1 / len(new))) for x in new)
+
+    def score(self, choice: Choice) -> tuple[float, float]:
+        """Lower is better: how far it overflows, and then its time."""
+        rough = self.priced[choice]
+        fill = (
+            rough.held + rough.temporaries * self.scale * _ROOM_FOR_TEMPORARIES
+        ) / self._capacity
+        edited = sum(rule not in self._seeds for rule in choice.rules)
+        oddities = len(choice.rules) + len(set(choice.rules)) + 2 * edited
+        seconds = rough.seconds * (1 + _WORTH_OF_MEMORY * fill + _WORTH_OF_SIMPLICITY * oddities)
+        seconds *= math.prod(self._blame.get(x, 1) for x in {rule[:1] for rule in choice.rules})
+        # Rounded, so that the order of a sum cannot decide between equals.
+        return max(fill, 1), float(f"{seconds:.7g}")
+
+    def _best(self, choices: Iterable[Choice]) -> Choice:
+        def scored(choice: Choice) -> tuple[float, float]:
+            if choice not in self.priced:
+                self.priced[choice] = self._pricings[choice.sizes](choice.rules)
+            return self.score(choice)
+
+        return min(choices, key=scored)
+
+    def _climb(self, choice: Choice, moves: Callable[[Rule], Iterable[Rule]]) -> Choice:
+        for _ in range(_MOST_ROUNDS):
+            start = choice
+            for axis in (axis for axis, size in enumerate(choice.sizes) if size > 1):
+                before, rule, after = (
+                    choice.rules[:axis],
+                    choice.rules[axis],
+                    choice.rules[axis + 1 :],
+                )
+                others = (Choice(choice.sizes, (*before, new, *after)) for new in moves(rule))
+                choice = self._best([choice, *others])
+            if choice == start:
+                break
+        return choice
+
+    def explore(self, pricing: Pricing) -> None:
+        """Whole rules on one mesh."""
+        sizes = pricing.mesh.sizes
+        self._pricings[sizes] = pricing
+        uniform = [Choice(sizes, tuple(x if n > 1 else () for n in sizes)) for x in self._seeds]
+        self._best(uniform)
+        for start in sorted(uniform, key=self.score)[:3]:
+            self._climb(start, lambda _: self._seeds)
+
+    def _edits(self, rule: Rule) -> Iterator[Rule]:
+        for group in self._groups[:_MOST_GROUPS_MOVED]:
+            rest = tuple(other for other in rule if other != group)
+            yield from (rest, (*rest, group), (group, *rest))
+        yield self._completed(rule, self.stored)
+        yield self._completed(rule, self.live)
+
+    def refinements(self) -> Iterator[Choice]:
+        """Improves the best of each family, a group at a time."""
+        for choice in list(itertools.islice(self.in_order(self.family), _MOST_REFINED)):
+            yield self._climb(choice, self._edits)
+
+    def splits(self, choice: Choice, shares: dict[Form, float]) -> list[dict[int, float]]:
+        """For each axis, the groups that it splits, with their shares, the largest first."""
+        wishes = list(map(self._splitting.wishes, choice.rules))
+        found: list[dict[int, float]] = [{} for _ in choice.sizes]
+        for form, share in shares.items():
+            for group, axes in zip(form.groups, self._splitting.dims(form, choice.sizes, wishes)):
+                for axis in axes:
+                    found[axis][group] = found[axis].get(group, 0) + share
+        return [dict(sorted(each.items(), key=lambda pair: -pair[1])) for each in found]
+
+    def is_plain(self, choice: Choice) -> bool:
+        """As a person would write it: no rule was edited, and no two axes have the same leader."""
+        leaders = [rule[:1] for rule in choice.rules if rule]
+        return len(set(leaders)) == len(leaders) and all(x in self._seeds for x in choice.rules)
+
+    def _family(self, choice: Choice) -> Hashable:
+        """Equal for layouts that split most of the work along the same groups, as many ways."""
+        ways = Counter[int | None]()
+        for size, groups in zip(choice.sizes, self.splits(choice, self.work)):
+            leader = next(iter(groups), None)
+            ways[leader] = (ways[leader] or 1) * size
+        return frozenset(ways.items())
+
+    def _variety(self, choice: Choice) -> Hashable:
+        """Equal for layouts that split all that is sizeable as many ways."""
+        wishes = list(map(self._splitting.wishes, choice.rules))
+        return tuple(
+            math.prod(choice.sizes[axis] for axis in axes)
+            for shares in (self.work, self.stored, self.live)
+            for form, share in shares.items()
+            if share >= _SIZEABLE
+            for axes in self._splitting.dims(form, choice.sizes, wishes)
+        )
+
+    def in_order(
+        self,
+        kind: Callable[[Choice], Hashable],
+        without: Sequence[Choice] = (),
+        among: Callable[[Choice], bool] = lambda _: True,
+    ) -> Iterator[Choice]:
+        """The best of each kind, but for the kinds of ``without``. The simplest wins a tie."""
+        seen = set(map(kind, without))
+        for choice in sorted(
+            self.priced, key=lambda x: (self.score(x), len(x.sizes), sum(map(len, x.rules)))
+        ):
+            if among(choice) and (its := kind(choice)) not in seen:
+                seen.add(its)
+                yield choice
