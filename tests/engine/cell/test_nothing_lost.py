@@ -80,7 +80,7 @@ def test_a_failing_panel_says_so(nb, monkeypatch, contained_faults, tab, name):
         "engine.execute.probes.Probe.run",
         "engine.read.description.preview_readers",
         "engine.cell.plain_jax.plain_jax",
-        "api.cells.Replanner",
+        "api.cells.Replanner.of",
         "api.sightings.flush",
         "views.pages.report.answer",
         "views.pages.report.summaries",

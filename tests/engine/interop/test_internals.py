@@ -300,7 +300,9 @@ def test_jit_settings():
     jitted = jax.jit(
         function, static_argnums=1, static_argnames=["n", "mode"], compiler_options=options
     )
-    assert internals.jit_settings(jitted) == (function, (1,), ("n", "mode"), options)
+    assert internals.jit_settings(jitted) == (function, (1,), ("n", "mode"), options, (), ())
+    donating = internals.jit_settings(jax.jit(function, donate_argnums=0))
+    assert (donating.donated_positions, donating.donated_names) == ((0,), ("v",))
     assert internals.jit_settings(function) is None
 
 
