@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections import Counter, defaultdict
@@ -72,32 +73,42 @@ class Naming:
         if group in self._homes or not self._holders.get(group):
             return self._homes.get(group) or f"an inner dimension of {self._sizes.get(group, 1):,}"
         name, form = self._largest(group)
-        dims, leaf = [g for g in form.groups if g in self._working], _keys(name)[-1]
+        dims, keys = [g for g in form.groups if g in self._working], _keys(name)
+        leaf = ".".join(keys[-2:] if keys[2:] else keys[-1:])
         dims = list(form.groups) if len(form.groups) == 2 else dims
         if len(dims) == 2 and group in dims:
             return f"{('rows', 'columns')[dims.index(group)]} of {leaf}"
         return f"dimension {form.groups.index(group)} of {leaf}" if form.shape[1:] else leaf
 
-    def _parts(self, choice: Choice) -> list[tuple[str, str]]:
-        """For each axis, what work it splits, and what else."""
-        ranking, parts = self._ranking, []
-        each = (ranking.splits(choice, x) for x in (ranking.work, ranking.stored, ranking.live))
-        for shares in zip(*each):
-            work, stored, live = ([g for g in x if x[g] >= _WORTH_A_WORD] for x in shares)
-            stored = [group for group in stored if shares[0].get(group, 0) < _WORTH_A_WORD / 10]
-            live = [group for group in live if group not in (*shares[0], *shares[1])]
-            asides = [f"{variable_of(self._largest(g)[0])} stored split" for g in stored[:1]]
-            asides += [f"activations by {self.name(group)}" for group in live[:1]]
-            main = " and ".join(dict.fromkeys(map(self.name, work[:2] or list(shares[0])[:1])))
-            parts.append((main or "the same work", f" ({', '.join(asides)})" if asides else ""))
-        return parts
+    def _work(self, shares: dict[int, float]) -> str:
+        """What an axis splits most, and what it splits in the operations that lack that."""
+        if not shares:
+            return "the same work"
+        first, *rest = (g for n, g in enumerate(shares) if not n or shares[g] >= _WORTH_A_WORD)
+        named = (group for group in rest if self._holders.get(group))
+        if (second := next(named, None)) is None or self.name(second) == self.name(first):
+            return self.name(first)
+        if second in self._ranking.splitting.beside[first]:
+            return f"{self.name(first)} (elsewhere {self.name(second)})"
+        return f"{self.name(first)} and {self.name(second)}"
 
     def words(self, choice: Choice) -> str:
-        ways: dict[tuple[str, str], int] = defaultdict(lambda: 1)
-        for part, size in zip(self._parts(choice), choice.sizes):
-            ways[part] *= size
-        each = (f"{main} over {n}{aside}" for (main, aside), n in ways.items() if n > 1)
-        return ", ".join(each) or "all on one device"
+        """How the work is split, and then what else is."""
+        ranking = self._ranking
+        ways, asides = (defaultdict[str, int](lambda: 1) for _ in range(2))
+        each = (ranking.splits(choice, x) for x in (ranking.work, ranking.stored, ranking.live))
+        for size, work, stored, live in zip(choice.sizes, *each):
+            ways[self._work(work)] *= size
+            only_stored = [g for g in stored if work.get(g, 0) < _WORTH_A_WORD / 10]
+            if sum(map(stored.__getitem__, only_stored)) >= _WORTH_A_WORD:
+                asides[f"{variable_of(self._largest(only_stored[0])[0])} stored split"] *= size
+            only_live = (g for g in live if g not in (*work, *stored) and live[g] >= _WORTH_A_WORD)
+            for group in itertools.islice(only_live, 1):
+                asides[f"activations split by {self.name(group)}"] *= size
+        by_size = sorted(ways.items(), key=lambda pair: (pair[0] != BATCH, -pair[1], pair[0]))
+        main = ", ".join(f"{what} over {n}" for what, n in by_size if n > 1)
+        rest = (f"{what} {n} ways" for what, n in asides.items() if n > 1)
+        return "; ".join([main or "all on one device", *rest])
 
     def axes(self, choice: Choice) -> tuple[str, ...]:
         """Names for a new mesh's axes."""

@@ -159,6 +159,9 @@ class Pricing:
             moving = self._summing(use, made, summed, frozenset(wanted))
             scattered = {axis: dim for axis, dim in wanted.items() if axis in summed}
             moving += self._moving(use.form, made | scattered, wanted)
+            # XLA gathers a dimension before it scatters a product's sum along it.
+            crowded = (axis for axis, dim in made.items() if dim in scattered.values())
+            moving *= self._count(crowded) if operation.flops else 1
             seconds[use.can_overlap] += use.share * moving
             nbytes += self._block(use.form, made) if use.share else 0
         for index, by in operation.shifts:

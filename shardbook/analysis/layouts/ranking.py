@@ -20,6 +20,7 @@ _MOST_ROUNDS = 6
 _SIZEABLE = 0.01
 """The least share of the work, or of the arguments' bytes, by which two layouts differ."""
 _ROOM_FOR_TEMPORARIES = 1.5
+_BENEFIT_OF_DOUBT = 1.15
 _WORTH_OF_MEMORY = 0.01
 """A layout that fills the chip counts as this much slower than one that holds nothing."""
 _WORTH_OF_SIMPLICITY = 0.01
@@ -51,7 +52,7 @@ def _cover(shares: dict[Form, float], rule: Rule = ()) -> dict[int, float]:
 class Ranking:
     def __init__(self, items: Items, capacity: int) -> None:
         outline, self._capacity = items.outline, capacity
-        self._splitting = items.splitting
+        self.splitting = items.splitting
         self.work = _shares((x.indices, x.flops * n) for x, n in outline.operations.items())
         self.work = self.work or _shares((x, _bytes_of(x) * n) for x, n in outline.traffic.items())
         self.stored = _shares((x, _bytes_of(x)) for x in outline.inputs if x.fixed is None)
@@ -72,7 +73,7 @@ class Ranking:
     def _completed(self, rule: Rule, shares: dict[Form, float], *, apart: bool = False) -> Rule:
         """With more groups, to split all of them. If ``apart``, only with those it never meets."""
         while True:
-            beside = self._splitting.beside
+            beside = self.splitting.beside
             left = (g for g in _cover(shares, rule) if not apart or beside[g].isdisjoint(rule))
             if (group := next(left, None)) is None:
                 return rule
@@ -101,6 +102,11 @@ class Ranking:
             known = math.prod(self._blame.get(leader, 1) for leader in leaders)
             new = leaders - self._blame.keys()
             self._blame.update((x, max(ratio / usual / known, 1) ** (1 / len(new))) for x in new)
+
+    def may_beat(self, choice: Choice, seconds: float) -> bool:
+        """If it turned out as well, for its rough price, as any layout has."""
+        luck = min(self._time_ratios.values(), default=0)
+        return self.priced[choice].seconds * luck < seconds * _BENEFIT_OF_DOUBT
 
     def score(self, choice: Choice) -> tuple[float, float]:
         """Lower is better: how far it overflows, and then its time."""
@@ -147,6 +153,12 @@ class Ranking:
         for start in sorted(uniform, key=self.score)[:3]:
             self._climb(start, lambda _: self._seeds)
 
+    def move(self, choice: Choice) -> None:
+        """Prices its rules on every mesh with as many axes."""
+        meshes = (sizes for sizes in self._pricings if len(sizes) == len(choice.sizes))
+        orders = sorted(set(itertools.permutations(choice.rules)))
+        self._best(itertools.starmap(Choice, itertools.product(meshes, orders)))
+
     def _edits(self, rule: Rule) -> Iterator[Rule]:
         for group in self._groups[:_MOST_GROUPS_MOVED]:
             rest = tuple(other for other in rule if other != group)
@@ -161,10 +173,10 @@ class Ranking:
 
     def splits(self, choice: Choice, shares: dict[Form, float]) -> list[dict[int, float]]:
         """For each axis, the groups that it splits, with their shares, the largest first."""
-        wishes = list(map(self._splitting.wishes, choice.rules))
+        wishes = list(map(self.splitting.wishes, choice.rules))
         found: list[dict[int, float]] = [{} for _ in choice.sizes]
         for form, share in shares.items():
-            for group, axes in zip(form.groups, self._splitting.dims(form, choice.sizes, wishes)):
+            for group, axes in zip(form.groups, self.splitting.dims(form, choice.sizes, wishes)):
                 for axis in axes:
                     found[axis][group] = found[axis].get(group, 0) + share
         return [dict(sorted(each.items(), key=lambda pair: -pair[1])) for each in found]
@@ -184,13 +196,13 @@ class Ranking:
 
     def _variety(self, choice: Choice) -> Hashable:
         """Equal for layouts that split all that is sizeable as many ways."""
-        wishes = list(map(self._splitting.wishes, choice.rules))
+        wishes = list(map(self.splitting.wishes, choice.rules))
         return tuple(
             math.prod(choice.sizes[axis] for axis in axes)
             for shares in (self.work, self.stored, self.live)
             for form, share in shares.items()
             if share >= _SIZEABLE
-            for axes in self._splitting.dims(form, choice.sizes, wishes)
+            for axes in self.splitting.dims(form, choice.sizes, wishes)
         )
 
     def in_order(

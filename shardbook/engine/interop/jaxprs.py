@@ -9,7 +9,7 @@ import jax
 from jax.extend import core
 
 from shardbook.engine.interop import internals
-from shardbook.engine.interop.aliases import Array, Effects, Equation, Jaxpr, Var
+from shardbook.engine.interop.aliases import Array, Aval, Effects, Equation, Jaxpr, Var
 
 _BODY_PARAMS = ("cond_jaxpr", "body_jaxpr", "jaxpr", "call_jaxpr")
 # Their jaxprs are scalar combiners or kernels, which lowering reads as patterns.
@@ -28,6 +28,10 @@ def opened(jaxpr: Jaxpr) -> Jaxpr:
 
 def is_variable(atom: Var) -> bool:
     return not isinstance(atom, core.Literal)
+
+
+def new_variable(aval: Aval) -> Var:
+    return core.Var(aval)
 
 
 def bodies(equation: Equation) -> list[Jaxpr]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from functools import cache
 
 from shardbook.engine.interop import internals, jaxprs
@@ -20,8 +21,13 @@ _MOST_SHRINKAGE = 8
 """An expression stands for an operation in it, unless its value is this many times smaller."""
 
 
-def _calls(site: Site) -> Iterator[Expression]:
-    return (call for outer in site.lineage() for call in outer.calls)
+def _innermost(site: Site) -> Expression | None:
+    """The same for an operation and for those of its backward pass."""
+    return next((call for outer in site.lineage() for call in outer.calls), None)
+
+
+def _split_groups(form: Form, spec_of: SpecOf) -> set[tuple[int, tuple[str, ...]]]:
+    return {(group, axes) for group, axes in zip(form.groups, spec_of(form)) if axes}
 
 
 class Constraints:
@@ -72,36 +78,41 @@ class Constraints:
         return tuple(spec for spec, _ in itertools.groupby([*first, spec_of(form), *last]))
 
     def _around(self, site: Site, spec_of: SpecOf) -> tuple[Expression, tuple[Spec, ...]] | None:
-        size = site.equation.outvars[0].aval.size
+        """The innermost expression that can be constrained, if its value is split as the site's."""
+        own = self._form(site, site.equation.outvars[0])
         for expression in site.calls:
             forms = self._values(expression)
             each = {self._in_turn(site, form, spec_of) for form in forms or ()}
             if forms is not None and len(each) <= 1:
                 specs = next(iter(each), ())
                 run = self._program.expressions.run_with(expression, site)
-                value = self._program.expressions.value(run) if run else None
-                is_like = value and value[1].aval.size * _MOST_SHRINKAGE >= size
-                return (expression, specs) if is_like and () not in specs else None
+                if not (value := run and self._program.expressions.value(run)) or () in specs:
+                    return None
+                form = self._form(*value)
+                is_large = math.prod(form.shape) * _MOST_SHRINKAGE >= math.prod(own.shape)
+                is_like = _split_groups(form, spec_of) == _split_groups(own, spec_of)
+                return (expression, specs) if is_large and is_like else None
         return None
 
-    def written(self, spec_of: SpecOf) -> tuple[list[Constrain], set[Expression]]:
-        """And the expressions that are then placed, by these or by the user."""
-        around = (self._around(site, spec_of) for site in self._sites if not site.backward)
-        found = dict(filter(None, around))
+    def written(self, spec_of: SpecOf) -> tuple[list[Constrain], set[Expression | None]]:
+        """And the expressions whose operations are then all held, by these or by the user's."""
+        around = {site: self._around(site, spec_of) for site in self._sites if not site.backward}
         changes = [
             Constrain(at, specs, mapped=self._program.vmaps.mapped(at) or ())
-            for at, specs in found.items()
+            for at, specs in dict(filter(None, around.values())).items()
             if specs
         ]
         try:
             spmd_axes(changes)
         except ValueError:
             dropped = {change.at for change in changes if change.mapped}
-            return [change for change in changes if not change.mapped], found.keys() - dropped
-        return changes, set(found)
+            around = {site: None if x and x[0] in dropped else x for site, x in around.items()}
+            changes = [change for change in changes if not change.mapped]
+        loose = {_innermost(site) for site, found in around.items() if not found}
+        return changes, set(map(_innermost, around)) - loose
 
-    def pinned(self, spec_of: SpecOf, placed: set[Expression]) -> list[Pin]:
-        """For each operation that none of ``placed`` holds."""
+    def pinned(self, spec_of: SpecOf, held: set[Expression | None]) -> list[Pin]:
+        """For each operation outside those that are ``held``."""
         return [
             Pin(
                 site.number,
@@ -110,5 +121,5 @@ class Constraints:
                 site.backward,
             )
             for site in self._sites
-            if placed.isdisjoint(_calls(site))
+            if _innermost(site) not in held
         ]

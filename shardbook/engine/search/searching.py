@@ -37,8 +37,14 @@ from shardbook.model.search import Outcome, Planned, Proposal, rank, seconds_of
 from shardbook.model.units import format_seconds, plural, some_of
 
 _MOST_AXES = 3
-_ORDER = "PFFVPVFPVF"
-"""What to compile: the best of a new Family, or of a Plain one, or a Variety of the best so far."""
+_ORDER = "PPFMVPMFVM"
+"""What to compile: the best of a new Family, or of a Plain one; or the best so far on another Mesh,
+or in another Variety."""
+_FEW_EQUATIONS = 100
+"""A program of no more compiles so quickly that it goes through the order three times."""
+_LEAST_COMPILED, _MOST_SHOWN = 4, 10
+_SLOWER_AT_WORST = 1.3
+"""The next compilation ÷ the longest so far."""
 _MOST_FAILURES = 8
 _SHARE_FOR_RANKING = 0.3
 _AS_GOOD = 1.001
@@ -158,11 +164,11 @@ class _Search:
         outputs = zip(program.outputs, outline.outputs)
         changes += (Respec("output", item.name, spec_of(form)) for item, form in outputs)
         if constraints != "none" and searched.can_constrain and math.prod(choice.sizes) > 1:
-            written, placed = self._constraints.written(spec_of)
+            written, held = self._constraints.written(spec_of)
             changes += filter(searched.allows, written)
             if searched.can_pin:
                 changes += self._constraints.pinned(
-                    spec_of, placed if constraints == "needed" else set()
+                    spec_of, held if constraints == "needed" else set()
                 )
         return Proposal(tuple(zip(axes, choice.sizes)), tuple(changes), self._naming.words(choice))
 
@@ -174,7 +180,7 @@ class _Search:
     def _turn(self, what: str) -> Iterator[None]:
         """The first layout is compiled whatever the time, so that there is an answer."""
         start = time.monotonic()
-        if self._found and start + self._longest > self._deadline:
+        if self._found and start + self._longest * _SLOWER_AT_WORST > self._deadline:
             raise _OutOfTime
         best = self._found.get(self._best)
         so_far = best and f"{format_seconds(seconds_of(best.record))} a step, {best.proposal.words}"
@@ -191,15 +197,26 @@ class _Search:
                 return None
 
     def _next(self, ranking: Ranking, kind: str) -> Choice | None:
-        if kind == "P":
-            return next(ranking.in_order(ranking.family, self._tried, ranking.is_plain), None)
-        if kind == "F" or not (best := self._best):
-            return next(ranking.in_order(ranking.family, self._tried), None)
-        family = ranking.family(best)
-        others = ranking.in_order(
-            ranking.variety, self._tried, lambda x: ranking.family(x) == family
-        )
-        return next(others, None)
+        best, family = self._best, ranking.family
+        if not best:
+            return next(ranking.in_order(family, self._tried, ranking.is_plain), None)
+        record = self._found[best].record
+        is_settled = len(self._found) >= _LEAST_COMPILED and rank(record)[0] == 0
+        fits_kind: Callable[[Choice], bool] = {
+            "P": ranking.is_plain,
+            "F": lambda _: True,
+            "M": lambda x: sorted(x.rules) == sorted(best.rules),
+            "V": lambda x: family(x) == family(best),
+        }[kind]
+
+        def is_wanted(choice: Choice) -> bool:
+            has_a_chance = not is_settled or ranking.may_beat(choice, seconds_of(record))
+            return has_a_chance and fits_kind(choice)
+
+        if kind == "M":
+            ranking.move(best)
+        new = ranking.variety if kind == "V" else family
+        return next(ranking.in_order(new, self._tried, is_wanted), None)
 
     def _try(self, ranking: Ranking, kind: str) -> bool:
         """Whether the rough memory has turned out so wrong that the ranking must be done again."""
@@ -260,7 +277,8 @@ class _Search:
             return [Pricing(self._items, x, target, torus.placement(x, target)) for x in meshes]
 
         self._rank(ranking, pricings)
-        for number, kind in enumerate(_ORDER):
+        is_small = len(self._searched.program.sites.all) <= _FEW_EQUATIONS
+        for number, kind in enumerate(_ORDER * (3 if is_small else 1)):
             if self._try(ranking, kind):
                 self._rank(ranking, pricings)
             if not self._found:
@@ -273,18 +291,16 @@ class _Search:
             self._like_yours(self._yours)
 
     def outcome(self, *remarks: str) -> Outcome:
-        distinct: dict[object, Planned] = {}
+        distinct: dict[str, Planned] = {}
         for planned in sorted(self._found.values(), key=lambda x: rank(x.record)):
-            distinct.setdefault((planned.proposal.words, rank(planned.record)), planned)
-        candidates = distinct.values()
+            distinct.setdefault(planned.proposal.words, planned)
+        candidates = tuple(distinct.values())[:_MOST_SHOWN]
         remarks = (*remarks, *self._remarks)
         if self._failures:
             count, first = plural(len(self._failures), "layout"), problem_of(self._failures[0])
             remarks += (f"{count} could not be compiled. The first: {first}",)
         ranked = len(self._ranking.priced) if self._ranking else 0
-        return Outcome(
-            self._target, tuple(candidates), self._yours, ranked, tuple(dict.fromkeys(remarks))
-        )
+        return Outcome(self._target, candidates, self._yours, ranked, tuple(dict.fromkeys(remarks)))
 
 
 def search(

@@ -17,6 +17,7 @@ from shardbook.model.source import Expression
 Run = list[Site]
 """One evaluation of an expression: equations that follow each other in one jaxpr."""
 _LONGEST_CODE = 48
+_PRODUCTS = ("dot_general", "conv_general_dilated")
 _SEVERAL_RESULTS = ("scan", "while", "cond")
 
 
@@ -27,6 +28,22 @@ def is_transposed(site: Site) -> bool:
 
 def _variables(atoms: list[Var]) -> list[Var]:
     return list(filter(jaxprs.is_variable, atoms))
+
+
+def _evaluations(expression: Expression, run: Run) -> list[Run]:
+    """In a Python loop, one can follow another with nothing between. Each ends as the last does."""
+    first, last = ((site.primitive, site.calls) for site in (run[0], run[-1]))
+    starts = [
+        number
+        for number, (before, site) in enumerate(itertools.pairwise(run), 1)
+        if (before.primitive, before.calls) == last and (site.primitive, site.calls) == first
+    ]
+    if not (starts and syntax.is_in_a_loop(expression)):
+        return [run]
+    pieces = [run[start:end] for start, end in itertools.pairwise([0, *starts, len(run)])]
+    # A library's own loop, as over a tree's leaves, repeats equations within one evaluation.
+    are_work = all(any(site.primitive in _PRODUCTS for site in piece) for piece in pieces)
+    return pieces if are_work else [run]
 
 
 class Expressions:
@@ -51,6 +68,8 @@ class Expressions:
             for variable in _variables(site.equation.invars) if site.equation.outvars else ():
                 self._users[site.parent, variable].append(site)
             self._makers.update({(site.parent, v): site for v in site.equation.outvars})
+        for (expression, _), runs in self._runs.items():
+            runs[:] = [piece for run in runs for piece in _evaluations(expression, run)]
 
     def runs(self, expression: Expression, *, transposed: bool = False) -> list[Run]:
         return self._runs.get((expression, transposed), [])
@@ -113,6 +132,20 @@ class Expressions:
         values = self.values(run)
         is_one = len(values) == 1 and values[0][0].primitive not in _SEVERAL_RESULTS
         return values[0] if is_one else None
+
+    def every_value(self, expression: Expression) -> list[tuple[Site, Var]]:
+        """Computed again for the backward pass, a value differs from a residual only by its line."""
+        each = [(run, self.value(run)) for run in self.runs(expression)]
+        found = [value for _, value in each if value]
+        marks = {(x.primitive, x.calls[0], shape_of(v)) for x, v in found if not x.backward}
+        for run in (run for run, value in each if not value and run[0].recomputed):
+            alike = [
+                (site, variable)
+                for site, variable in self.results(run)
+                if (site.primitive, site.calls[0], shape_of(variable)) in marks
+            ]
+            found += alike[-1:]
+        return found
 
     def run_with(self, expression: Expression, site: Site) -> Run:
         return next((run for run in self.runs(expression) if site in run), [])

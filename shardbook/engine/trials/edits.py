@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from shardbook.engine.interop import internals, jaxprs, layouts, versions
-from shardbook.engine.interop.aliases import Equation, Jaxpr, Var
+from shardbook.engine.interop.aliases import Aval, Equation, Jaxpr, Var
 from shardbook.engine.trace.program import Input, Program
 from shardbook.engine.trace.sites import Site, Sites
 from shardbook.engine.trials.per_block import as_shard_map
@@ -50,6 +51,7 @@ class _Editor:
         """By the body that holds it: a variable's new constraints, and whose line they have."""
         self._replaced: dict[Site, Specs] = {}
         self._instead: dict[Site, list[Equation]] = {}
+        self._constraint = cache(self._traced_constraint)
 
     def constrain(self, change: Constrain) -> None:
         """A constraint on a value is also one on its cotangent, in the opposite order."""
@@ -63,7 +65,7 @@ class _Editor:
                 sites = (s for run in each for s in run if s.primitive in internals.PLACING)
                 self._replaced.update(dict.fromkeys(sites, its))
             return
-        for site, variable in filter(None, map(expressions.value, runs)):
+        for site, variable in expressions.every_value(change.at):
             self._added[site.parent, variable] = specs, site.equation
         for key in expressions.cotangents(change.at):
             maker = self._program.sites.producer.get(key[1]) or key[0] or runs[0][-1]
@@ -97,17 +99,19 @@ class _Editor:
         mapped = as_shard_map([site.equation for site in run], *ends, change, program.mesh)
         self._instead.update({**{site: [] for site in run}, run[-1]: [mapped]})
 
-    def _constraints(self, variable: Var, specs: Specs, like: Equation) -> list[Equation]:
+    def _traced_constraint(self, aval: Aval, spec: PartitionSpec) -> Equation:
         assert self._program.mesh
+        sharding = NamedSharding(self._program.mesh, spec)
+        return jax.make_jaxpr(lambda x: jax.lax.with_sharding_constraint(x, sharding))(aval).eqns[0]
+
+    def _constraints(self, variable: Var, specs: Specs, like: Equation) -> list[Equation]:
         equations = []
         for spec in specs:
-            sharding = NamedSharding(self._program.mesh, spec)
-            constrained = jax.make_jaxpr(
-                lambda x, s=sharding: jax.lax.with_sharding_constraint(x, s)
+            model = self._constraint(variable.aval, spec)
+            operand, variable = variable, jaxprs.new_variable(model.outvars[0].aval)
+            equations.append(
+                model.replace(invars=[operand], outvars=[variable], source_info=like.source_info)
             )
-            (equation,) = constrained(variable.aval).eqns
-            equations.append(equation.replace(invars=[variable], source_info=like.source_info))
-            variable = equation.outvars[0]
         return equations
 
     def edited(self, jaxpr: Jaxpr, parent: Site | None = None) -> Jaxpr:
