@@ -14,6 +14,7 @@ from shardbook.model.notation import variable_of
 from shardbook.model.outline import Form, Outline
 
 BATCH = "batch"
+_NOTHING = "the same work"
 _SAY_NOTHING = frozenset({"kernel", "weight", "w", "value", "params", "embedding"})
 _WORTH_A_WORD = 0.1
 """The least share of what an axis splits."""
@@ -43,16 +44,14 @@ class Naming:
         self._working = {group for form in ranking.work for group in form.groups}
         data = [x for name, x in zip(names, outline.inputs) if x.shape and name not in state]
         inner = {group for form in outline.inputs for group in form.groups[1:]}
-        self._batch = next(
-            (
-                group
-                for group in (form.groups[0] for form in data)
-                if group not in inner and group not in outline.ragged
-                if any(x.flops for x in outline.operations)
-                and sum(share for x, share in ranking.work.items() if group in x.groups) > 0.5
-            ),
-            None,
-        )
+        shares = {
+            group: sum(share for x, share in ranking.work.items() if group in x.groups)
+            for group in (form.groups[0] for form in data)
+            if group not in inner and group not in outline.ragged
+        }
+        has_products = any(x.flops for x in outline.operations)
+        most = max(shares, key=lambda group: round(shares[group], 6), default=None)
+        self._batch = most if has_products and most is not None and shares[most] > 0.5 else None
         homes = {group: self._home(group) for group in self._working & self._holders.keys()}
         claims = Counter(homes.values())
         self._homes = {group: home for group, home in homes.items() if home and claims[home] == 1}
@@ -83,7 +82,7 @@ class Naming:
     def _work(self, shares: dict[int, float]) -> str:
         """What an axis splits most, and what it splits in the operations that lack that."""
         if not shares:
-            return "the same work"
+            return _NOTHING
         first, *rest = (g for n, g in enumerate(shares) if not n or shares[g] >= _WORTH_A_WORD)
         named = (group for group in rest if self._holders.get(group))
         if (second := next(named, None)) is None or self.name(second) == self.name(first):
@@ -105,10 +104,12 @@ class Naming:
             only_live = (g for g in live if g not in (*work, *stored) and live[g] >= _WORTH_A_WORD)
             for group in itertools.islice(only_live, 1):
                 asides[f"activations split by {self.name(group)}"] *= size
+        if set(ways) == {_NOTHING} and not asides:
+            return "nothing split"
         by_size = sorted(ways.items(), key=lambda pair: (pair[0] != BATCH, -pair[1], pair[0]))
         main = ", ".join(f"{what} over {n}" for what, n in by_size if n > 1)
         rest = (f"{what} {n} ways" for what, n in asides.items() if n > 1)
-        return "; ".join([main or "all on one device", *rest])
+        return "; ".join([main or "nothing split", *rest])
 
     def axes(self, choice: Choice) -> tuple[str, ...]:
         """Names for a new mesh's axes."""

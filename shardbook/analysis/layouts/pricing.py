@@ -153,15 +153,16 @@ class Pricing:
                 use.form, self._dims(use.form, key), needed
             )
             nbytes += self._block(use.form, needed) if use.share else 0
+        repeats = 1
         for use in operation.results:
             made, wanted = self._as_used(use, split), self._dims(use.form, key)
             summed = split.keys() - made.keys() if use.needs is None else set()
             moving = self._summing(use, made, summed, frozenset(wanted))
             scattered = {axis: dim for axis, dim in wanted.items() if axis in summed}
             moving += self._moving(use.form, made | scattered, wanted)
-            # XLA gathers a dimension before it scatters a product's sum along it.
-            crowded = (axis for axis, dim in made.items() if dim in scattered.values())
-            moving *= self._count(crowded) if operation.flops else 1
+            # XLA gathers a dimension, and repeats the work, to scatter a product's sum along it.
+            repeats = self._count(axis for axis, dim in made.items() if dim in scattered.values())
+            moving *= repeats if operation.flops else 1
             seconds[use.can_overlap] += use.share * moving
             nbytes += self._block(use.form, made) if use.share else 0
         for index, by in operation.shifts:
@@ -171,7 +172,7 @@ class Pricing:
             seconds[False] += first.share * self._seconds("shift", axes, part * block)
         busy = 0.0
         if operation.flops:
-            step = Step(flops=operation.flops / self._count(split), nbytes=nbytes)
+            step = Step(flops=operation.flops * repeats / self._count(split), nbytes=nbytes)
             busy = max(self._rates.step(step))
         scratch = nbytes if operation.flops or any(seconds) else 0
         return _Cost(busy * count, seconds[False] * count, seconds[True] * count, scratch=scratch)

@@ -47,19 +47,16 @@ def _rules(layout: LaidOut) -> Iterator[str]:
 def _jit(layout: LaidOut) -> Iterator[str]:
     searched, names = layout.searched, list(layout.arguments)
     title = searched.program.title if searched.program.title.isidentifier() else "f"
-    placed = "".join(f"shardings({x!r}, {x}), " for x in names if x not in layout.static)
+    placed = [f"    shardings({x!r}, {x})," for x in names if x not in layout.static]
     static = [f"static_argnums={layout.positions(layout.static)}"] if layout.static else []
     donated = [f"donate_argnums={layout.positions(layout.donated)}"] if layout.donated else []
     out, listed = next(iter(searched.call.results.skeleton.roots)), ", ".join(names)
     yield f"def sharded({title}, {listed}):"
     yield f"    {out} = jax.jit({', '.join([title, *static])}).eval_shape({listed})"
     yield "    return jax.jit("
-    options = [
-        title,
-        f"in_shardings=({placed.rstrip()})",
-        f"out_shardings=shardings({out!r}, {out})",
-    ]
-    yield from (f"        {option}," for option in (*options, *static, *donated))
+    after = [f"out_shardings=shardings({out!r}, {out})", *static, *donated]
+    lines = [f"{title},", "in_shardings=(", *placed, "),", *(f"{option}," for option in after)]
+    yield from (f"        {line}" for line in lines)
     yield "    )"
 
 
@@ -82,7 +79,8 @@ def _constraints(layout: LaidOut) -> Iterator[str]:
 def plain_jax(layout: LaidOut) -> str:
     axes, sizes = zip(*layout.proposal.mesh)
     kinds = [f"jax.sharding.AxisType.{kind.name}" for kind in layout.mesh.axis_types]
-    types = f"({kinds[0]},) * {len(kinds)}" if len(set(kinds)) == 1 else f"({', '.join(kinds)})"
+    is_alike = len(set(kinds)) == 1 < len(kinds)
+    types = f"({kinds[0]},) * {len(kinds)}" if is_alike else f"({', '.join(kinds)},)"
     parts = [
         f"import jax\n\nmesh = jax.make_mesh({sizes}, {axes}, {types})",
         "\n".join(_rules(layout)) + "\n",

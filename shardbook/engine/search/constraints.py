@@ -44,9 +44,11 @@ class Constraints:
             for site in dict.fromkeys(step.site for step in steps)
             if site and not site.is_manual and self._is_open(site, site.equation.outvars[0])
         ]
-        crossing = [x for x in outlining.steps.all if x.is_decisive and outlining.crosses(x)]
-        self._arriving = {step.site for step in crossing}
-        self._leaving = {node.maker for step in crossing for node, _ in step.operands}
+        crossing = [(x, outlining.crossing(x)) for x in outlining.steps.all if x.is_decisive]
+        self._arriving = {step.site: groups for step, groups in crossing if groups}
+        self._leaving = {
+            node.maker: groups for step, groups in crossing if groups for node, _ in step.operands
+        }
         self._values = cache(self._forms_of)
 
     def _is_open(self, site: Site, variable: Var) -> bool:
@@ -73,8 +75,10 @@ class Constraints:
 
     def _in_turn(self, site: Site, form: Form, spec_of: SpecOf) -> tuple[Spec, ...]:
         """With both ends of the way to the experts stated, the compiler takes an all-to-all."""
-        outside = spec_of(self._outlining.outside(form))
-        first, last = ([outside] if site in x else [] for x in (self._arriving, self._leaving))
+        first, last = (
+            [spec_of(self._outlining.outside(form, groups[site]))] if site in groups else []
+            for groups in (self._arriving, self._leaving)
+        )
         return tuple(spec for spec, _ in itertools.groupby([*first, spec_of(form), *last]))
 
     def _around(self, site: Site, spec_of: SpecOf) -> tuple[Expression, tuple[Spec, ...]] | None:

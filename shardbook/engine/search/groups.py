@@ -16,6 +16,9 @@ from typing import NamedTuple
 
 from shardbook.engine.search.steps import Node, Step, Steps
 
+_LEAST_WEIGHT = 0.1
+"""As a share of the largest. A smaller argument is more likely a mask, or the routing itself."""
+
 
 class _Classes:
     """A union-find. A class is known by its least member."""
@@ -39,8 +42,8 @@ class _Link(NamedTuple):
     dims: list[int]
     is_border: bool = False
     """It is an index of a matrix multiplication, and one of the three arrays lacks it."""
-    picks: bool = False
-    """All three have it, and one is a weight."""
+    picks: float = 0
+    """If all three have it, and one is a weight: that one's bytes."""
 
 
 class Groups(NamedTuple):
@@ -62,11 +65,12 @@ def along_indices(step: Step) -> dict[int, list[tuple[Node, int]]]:
 
 def _links(step: Step) -> Iterator[_Link]:
     is_product = step.name == "dot_general"
-    has_weight = is_product and len({node.is_late for node, _ in step.operands}) > 1
-    has_weight = has_weight and all(node.is_data for node, _ in step.operands)
+    early = [node for node, _ in step.operands if not node.is_late]
+    has_weight = is_product and len(early) == 1 and all(node.is_data for node, _ in step.operands)
     for members in along_indices(step).values():
         dims, is_shared = [node.dims[dim] for node, dim in members], len(members) == 3
-        yield _Link(dims, is_product and not is_shared, has_weight and is_shared)
+        picks = early[0].nbytes if has_weight and is_shared else 0
+        yield _Link(dims, is_product and not is_shared, picks)
 
 
 def _nodes(steps: Steps) -> list[Node]:
@@ -98,7 +102,8 @@ def _second_places(
 
 def _among_weights(links: list[_Link], count: int) -> set[int]:
     """The dimensions that reach a pick among weights without passing another multiplication."""
-    picks, near = [link.dims[0] for link in links if link.picks], _Classes(count)
+    least = _LEAST_WEIGHT * max((link.picks for link in links), default=0)
+    picks, near = [link.dims[0] for link in links if link.picks > least], _Classes(count)
     for link in links if picks else ():
         near.join(() if link.is_border else link.dims)
     roots = {near[dim] for dim in picks}

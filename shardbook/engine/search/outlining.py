@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from shardbook.engine.interop.aliases import Var
 from shardbook.engine.search.groups import along_indices, groups_of
@@ -43,14 +43,16 @@ class Outlining:
         groups = self._groups[node.dims.start : node.dims.stop]
         return Form(tuple(groups), node.shape, node.itemsize)
 
-    def outside(self, form: Form) -> Form:
-        """The same array where it is routed, and not yet or no longer at its weights."""
-        return form._replace(groups=tuple(self._outside.get(group, group) for group in form.groups))
+    def outside(self, form: Form, groups: Container[int]) -> Form:
+        """The same array where it is routed, and not yet or no longer at those groups' weights."""
+        return form._replace(
+            groups=tuple(self._outside[g] if g in groups else g for g in form.groups)
+        )
 
-    def crosses(self, step: Step) -> bool:
-        """Whether it takes an array to the weights that it picks, or back."""
+    def crossing(self, step: Step) -> set[int]:
+        """The groups along which it takes an array to the weights that it picks, or back."""
         groups = {g for node, _ in (*step.operands, *step.results) for g in self.form(node).groups}
-        return any(self._outside.get(group) in groups for group in groups)
+        return {group for group in groups if self._outside.get(group) in groups}
 
     def _group_of(self, members: list[tuple[Node, int]]) -> int:
         """Routing is done outside. Of an array's two like dimensions, the second is the later."""

@@ -45,10 +45,10 @@ _FEW_EQUATIONS = 100
 _LEAST_COMPILED, _MOST_SHOWN = 4, 10
 _SLOWER_AT_WORST = 1.3
 """The next compilation ÷ the longest so far."""
-_MOST_FAILURES = 8
+_MOST_FAILURES, _MOST_IN_A_FAMILY = 24, 4
 _SHARE_FOR_RANKING = 0.3
 _AS_GOOD = 1.001
-_WORTH_PINS = 0.99
+_WORTH_PINS = _LESS_MEMORY = 0.99
 # No figure depends on the machine code, which takes a third of the time to optimize.
 _NO_MACHINE_CODE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 
@@ -118,6 +118,7 @@ class _Search:
         self._found: dict[Choice | None, Planned] = {}
         self._tried: list[Choice] = []
         self._failures: list[Exception] = []
+        self._refused: list[Choice] = []
         self._yours: Record | None = None
         self._longest, self._remarks = 0.0, list(searched.remarks)
         self._ranking: Ranking | None = None
@@ -134,6 +135,14 @@ class _Search:
         self._names = [given.get(v) or program.constant_names[v] for v in program.jaxpr.invars]
         state = {item.state_of for item in program.outputs if item.state_of}
         self._naming = Naming(self._outlining.outline, self._ranking, self._names, state)
+        count = self._target.chips * self._target.cores
+        sizes = (
+            size for form in (*self._ranking.work, *self._ranking.stored) for size in form.shape
+        )
+        if count > 1 and all(math.gcd(size, count) == 1 for size in sizes):
+            self._remarks.append(
+                f"Nothing can be split, as no size shares a factor with {count} devices. Pad one."
+            )
         if unfollowed := self._outlining.steps.unfollowed:
             named = some_of(unfollowed, 5)
             self._remarks.append(f"Left to the compiler, as its dimensions are not known: {named}.")
@@ -180,8 +189,8 @@ class _Search:
     def _turn(self, what: str) -> Iterator[None]:
         """The first layout is compiled whatever the time, so that there is an answer."""
         start = time.monotonic()
-        if self._found and start + self._longest * _SLOWER_AT_WORST > self._deadline:
-            raise _OutOfTime
+        if self._longest and start + self._longest * _SLOWER_AT_WORST > self._deadline:
+            raise _OutOfTime if self._found else self._failures[0]
         best = self._found.get(self._best)
         so_far = best and f"{format_seconds(seconds_of(best.record))} a step, {best.proposal.words}"
         self._tell(f"Compiling {what}" + (f". Best so far: {so_far}" if so_far else ""))
@@ -196,38 +205,47 @@ class _Search:
                 self._failures.append(error)
                 return None
 
+    def _has_a_chance(self, ranking: Ranking, choice: Choice, best: Record) -> bool:
+        """The first few need none: they show what the best is better than."""
+        if len(self._found) < _LEAST_COMPILED or not best.memory:
+            return True
+        if best.memory.fits:
+            return ranking.may_beat(choice, seconds_of(best))
+        enough = _LESS_MEMORY * best.memory.total if best.memory.fits is False else 0
+        return ranking.priced[choice].held < max(enough, self._target.capacity)
+
     def _next(self, ranking: Ranking, kind: str) -> Choice | None:
         best, family = self._best, ranking.family
-        if not best:
-            return next(ranking.in_order(family, self._tried, ranking.is_plain), None)
-        record = self._found[best].record
-        is_settled = len(self._found) >= _LEAST_COMPILED and rank(record)[0] == 0
-        fits_kind: Callable[[Choice], bool] = {
-            "P": ranking.is_plain,
-            "F": lambda _: True,
-            "M": lambda x: sorted(x.rules) == sorted(best.rules),
-            "V": lambda x: family(x) == family(best),
-        }[kind]
+        suits: dict[str, Callable[[Choice], bool]] = {"P": ranking.is_plain}
+        if best:
+            suits["M"] = lambda x: sorted(x.rules) == sorted(best.rules)
+            suits["V"] = lambda x: family(x) == family(best)
+            ranking.move(best)
 
         def is_wanted(choice: Choice) -> bool:
-            has_a_chance = not is_settled or ranking.may_beat(choice, seconds_of(record))
-            return has_a_chance and fits_kind(choice)
+            return (
+                (kind not in suits or suits[kind](choice))
+                and choice not in self._refused
+                and (not best or self._has_a_chance(ranking, choice, self._found[best].record))
+            )
 
-        if kind == "M":
-            ranking.move(best)
         new = ranking.variety if kind == "V" else family
         return next(ranking.in_order(new, self._tried, is_wanted), None)
 
     def _try(self, ranking: Ranking, kind: str) -> bool:
         """Whether the rough memory has turned out so wrong that the ranking must be done again."""
         while len(self._failures) < _MOST_FAILURES and (choice := self._next(ranking, kind)):
-            self._tried.append(choice)
-            if not (planned := self._compiled(self._proposal(choice))):
-                continue
-            self._found[choice], memory = planned, planned.record.memory
-            before = ranking.scale
-            ranking.learn(choice, seconds_of(planned.record), memory.temporaries if memory else 0)
-            return not 0.8 * before <= ranking.scale <= 1.25 * before
+            if planned := self._compiled(self._proposal(choice)):
+                self._tried.append(choice)
+                self._found[choice], memory, before = planned, planned.record.memory, ranking.scale
+                temporaries = memory.temporaries if memory else 0
+                ranking.learn(choice, seconds_of(planned.record), temporaries)
+                return not 0.8 * before <= ranking.scale <= 1.25 * before
+            # Explicit types may refuse one layout, and take another much like it.
+            self._refused.append(choice)
+            family = ranking.family(choice)
+            if [*map(ranking.family, self._refused)].count(family) >= _MOST_IN_A_FAMILY:
+                self._tried.append(choice)
         return False
 
     def _simplify(self, choice: Choice) -> None:

@@ -134,7 +134,7 @@ class Expressions:
         return values[0] if is_one else None
 
     def every_value(self, expression: Expression) -> list[tuple[Site, Var]]:
-        """Computed again for the backward pass, a value differs from a residual only by its line."""
+        """Computed again for the backward pass, a value is known only by its line and shape."""
         each = [(run, self.value(run)) for run in self.runs(expression)]
         found = [value for _, value in each if value]
         marks = {(x.primitive, x.calls[0], shape_of(v)) for x, v in found if not x.backward}
