@@ -84,6 +84,20 @@ SHOTS = {
     "ragged-journey": Shot(JOURNEY, ("Sender=2",)),
     "explain": Shot("plan('x')", ("Memory",)),
     "compare": Shot("shardbook.compare(plan('x'), plan(None, 'y'))"),
+    "search": Shot(
+        "large = jax.tree.map(lambda w: jax.ShapeDtypeStruct([64 * n for n in w.shape], w.dtype,"
+        " sharding=w.sharding), (weights, put((512, 256), 'x')))\n"
+        "shardbook.search(jax.grad(loss), *large, target=f'h100:{N}')",
+        ("Open=2",),
+    ),
+    "search-cell": Shot(
+        "w, batch = large\n"
+        "get_ipython().run_cell_magic("
+        "'shard_jit', f'--search --target h100:{N}', 'grads = jax.grad(loss)(w, batch)')"
+    ),
+    "search-button": Shot(
+        "shardbook.explain(jax.grad(loss), *large)", ("What if", "Find the best")
+    ),
     "playground": Shot(
         "shardbook.explore(shape=(N, N), mesh=mesh)", ("Reshard", "Collective", "Ragged")
     ),

@@ -16,14 +16,15 @@ from shardbook.model.outline import Form, Outline
 BATCH = "batch"
 _NOTHING = "the same work"
 _SAY_NOTHING = frozenset({"kernel", "weight", "w", "value", "params", "embedding"})
+_MOST_UNDER_A_HOME = 2 / 3
+_LONGEST_PARENT = 12
 _WORTH_A_WORD = 0.1
 """The least share of what an axis splits."""
 
 
 def _keys(name: str) -> list[str]:
-    """The words of a path, without the numbers of layers."""
+    """The words of a path."""
     variable, *words = re.findall(r"[^\W\d]\w*", name) or [name]
-    words = [re.sub(r"_\d+$", "_*", word) for word in words]
     return [variable, *([word for word in words if word not in _SAY_NOTHING] or words[-1:])]
 
 
@@ -37,6 +38,7 @@ class Naming:
         for name, form in zip(names, outline.inputs):
             for group in form.groups:
                 self._holders[group].append((name, form))
+        self._matrices = [(_keys(name), x) for name, x in zip(names, outline.inputs) if x.shape[1:]]
         forms = (*ranking.live, *ranking.work)
         self._sizes = {
             group: size for form in forms for group, size in zip(form.groups, form.shape)
@@ -57,14 +59,20 @@ class Naming:
         self._homes = {group: home for group, home in homes.items() if home and claims[home] == 1}
 
     def _home(self, group: int) -> str:
-        """The last key that its arrays' paths share, if they are several."""
+        """The last key that its arrays' paths share, if they are several, and most under it."""
         paths = [_keys(name)[1:] for name, _ in self._holders[group]]
         if len({tuple(path[-1:]) for path in paths}) < 2:
             return ""
-        return next((key for key in paths[0][::-1] if all(key in path for path in paths)), "")
+        home = next((key for key in paths[0][::-1] if all(key in path for path in paths)), "")
+        under = [group in form.groups for keys, form in self._matrices if home in keys]
+        return home if sum(under) > _MOST_UNDER_A_HOME * len(under) else ""
 
     def _largest(self, group: int) -> tuple[str, Form]:
-        return max(self._holders[group], key=lambda pair: math.prod(pair[1].shape))
+        """A weight, if any has the group."""
+        return max(
+            self._holders[group],
+            key=lambda pair: (self._batch not in pair[1].groups, math.prod(pair[1].shape)),
+        )
 
     def name(self, group: int) -> str:
         if group == self._batch:
@@ -73,7 +81,8 @@ class Naming:
             return self._homes.get(group) or f"an inner dimension of {self._sizes.get(group, 1):,}"
         name, form = self._largest(group)
         dims, keys = [g for g in form.groups if g in self._working], _keys(name)
-        leaf = ".".join(keys[-2:] if keys[2:] else keys[-1:])
+        leaf = ".".join(keys[-2:] if keys[2:] and len(keys[-2]) <= _LONGEST_PARENT else keys[-1:])
+        leaf += name[len(re.sub(r"(\[\d+\])+$", "", name)) :]
         dims = list(form.groups) if len(form.groups) == 2 else dims
         if len(dims) == 2 and group in dims:
             return f"{('rows', 'columns')[dims.index(group)]} of {leaf}"

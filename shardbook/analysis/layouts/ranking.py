@@ -103,6 +103,11 @@ class Ranking:
             new = leaders - self._blame.keys()
             self._blame.update((x, max(ratio / usual / known, 1) ** (1 / len(new))) for x in new)
 
+    def has_disappointed(self, choice: Choice) -> bool:
+        """Whether it turned out slower, for its rough price, than it should have."""
+        luck = min([1, *self._time_ratios.values()])
+        return self._time_ratios.get(choice, 0) > luck * _BENEFIT_OF_DOUBT
+
     def may_beat(self, choice: Choice, seconds: float) -> bool:
         """If it turned out as well, for its rough price, as any layout has."""
         luck = min(self._time_ratios.values(), default=0)
@@ -154,10 +159,11 @@ class Ranking:
             self._climb(start, lambda _: self._seeds)
 
     def move(self, choice: Choice) -> None:
-        """Prices its rules on every mesh with as many axes."""
-        meshes = (sizes for sizes in self._pricings if len(sizes) == len(choice.sizes))
-        orders = sorted(set(itertools.permutations(choice.rules)))
-        self._best(itertools.starmap(Choice, itertools.product(meshes, orders)))
+        """Prices its rules on every mesh that they suit, and on fewer axes if some are alike."""
+        for rules in dict.fromkeys([choice.rules, tuple(dict.fromkeys(choice.rules))]):
+            meshes = (sizes for sizes in self._pricings if len(sizes) == len(rules))
+            orders = sorted(set(itertools.permutations(rules)))
+            self._best([choice, *itertools.starmap(Choice, itertools.product(meshes, orders))])
 
     def _edits(self, rule: Rule) -> Iterator[Rule]:
         for group in self._groups[:_MOST_GROUPS_MOVED]:
@@ -169,7 +175,8 @@ class Ranking:
     def refinements(self) -> Iterator[Choice]:
         """Improves the best of each family, a group at a time."""
         for choice in list(itertools.islice(self.in_order(self.family), _MOST_REFINED)):
-            yield self._climb(choice, self._edits)
+            self.move(refined := self._climb(choice, self._edits))
+            yield refined
 
     def splits(self, choice: Choice, shares: dict[Form, float]) -> list[dict[int, float]]:
         """For each axis, the groups that it splits, with their shares, the largest first."""

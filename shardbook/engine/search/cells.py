@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from shardbook.engine.cell.source import Cell
 from shardbook.engine.search.code import as_comments
 from shardbook.engine.search.functions import named_mesh
-from shardbook.engine.search.searching import Searched, is_for, priced
+from shardbook.engine.search.searched import Searched, is_for, priced
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trials import edits
 from shardbook.engine.trials.cells import Replanner, specs_in

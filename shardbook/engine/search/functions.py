@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from shardbook.engine.interop import devices, internals, jaxprs, layouts, trees, versions
 from shardbook.engine.interop.aliases import AnyMesh
-from shardbook.engine.search.searching import Searched, is_for, priced
+from shardbook.engine.search.searched import Searched, is_for, priced
 from shardbook.engine.trace.functions import Call, as_shapes, by_name, trace_call, trace_function
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trials import edits

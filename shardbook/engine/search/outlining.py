@@ -66,6 +66,8 @@ class Outlining:
         # A merged dimension splits as far as its major part does.
         sizes = tuple(min(x.shape[dim] for x, dim in each) for each in along.values())
         backward, needs = bool(step.site and step.site.backward), iter(step.needs)
+        # The first product has no work before it to hide a fetch behind.
+        can_wait = not step.is_decisive or any(node.is_late for node, _ in step.operands)
 
         def use(node: Node, indices: Indices, *, is_result: bool) -> Use:
             form = self._inputs.get(node) or self.form(node)
@@ -79,7 +81,7 @@ class Outlining:
             share = bool(node.is_data and node.shape) / (
                 self._consumers[node, step.name, indices, backward] or 1
             )
-            return Use(form, own, share, not node.is_late, next(needs, None))
+            return Use(form, own, share, can_wait and not node.is_late, next(needs, None))
 
         return Operation(
             Form(groups, sizes),
