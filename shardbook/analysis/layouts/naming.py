@@ -16,7 +16,7 @@ from shardbook.model.outline import Form, Outline
 BATCH = "batch"
 _NOTHING = "the same work"
 _SAY_NOTHING = frozenset({"kernel", "weight", "w", "value", "params", "embedding"})
-_MOST_UNDER_A_HOME = 2 / 3
+_MOST = 2 / 3
 _LONGEST_PARENT = 12
 _WORTH_A_WORD = 0.1
 """The least share of what an axis splits."""
@@ -65,7 +65,7 @@ class Naming:
             return ""
         home = next((key for key in paths[0][::-1] if all(key in path for path in paths)), "")
         under = [group in form.groups for keys, form in self._matrices if home in keys]
-        return home if sum(under) > _MOST_UNDER_A_HOME * len(under) else ""
+        return home if sum(under) > _MOST * len(under) else ""
 
     def _largest(self, group: int) -> tuple[str, Form]:
         """A weight, if any has the group."""
@@ -108,8 +108,9 @@ class Naming:
         for size, work, stored, live in zip(choice.sizes, *each):
             ways[self._work(work)] *= size
             only_stored = [g for g in stored if work.get(g, 0) < _WORTH_A_WORD / 10]
-            if sum(map(stored.__getitem__, only_stored)) >= _WORTH_A_WORD:
-                asides[f"{variable_of(self._largest(only_stored[0])[0])} stored split"] *= size
+            if (share := sum(map(stored.__getitem__, only_stored))) >= _WORTH_A_WORD:
+                whose = variable_of(self._largest(only_stored[0])[0])
+                asides[f"{whose} {'' if share > _MOST else 'partly '}stored split"] *= size
             only_live = (g for g in live if g not in (*work, *stored) and live[g] >= _WORTH_A_WORD)
             for group in itertools.islice(only_live, 1):
                 asides[f"activations split by {self.name(group)}"] *= size

@@ -57,6 +57,7 @@ class Ranking:
         self.work = self.work or _shares((x, _bytes_of(x) * n) for x, n in outline.traffic.items())
         self.stored = _shares((x, _bytes_of(x)) for x in outline.inputs if x.fixed is None)
         self.live = _shares((x, _bytes_of(x) * n) for x, n in outline.live.items())
+        self._results = _shares((x, _bytes_of(x)) for x in outline.outputs)
         each = (_cover(shares) for shares in (self.work, self.stored, self.live))
         in_turn = itertools.chain(*itertools.zip_longest(*each))
         self._groups = [group for group in dict.fromkeys(in_turn) if group is not None]
@@ -168,7 +169,7 @@ class Ranking:
     def _edits(self, rule: Rule) -> Iterator[Rule]:
         for group in self._groups[:_MOST_GROUPS_MOVED]:
             rest = tuple(other for other in rule if other != group)
-            yield from (rest, (*rest, group), (group, *rest))
+            yield from (rest, (*rest, group), (group, *rest), (*rest[:-1], group))
         yield self._completed(rule, self.stored)
         yield self._completed(rule, self.live)
 
@@ -206,7 +207,7 @@ class Ranking:
         wishes = list(map(self.splitting.wishes, choice.rules))
         return tuple(
             math.prod(choice.sizes[axis] for axis in axes)
-            for shares in (self.work, self.stored, self.live)
+            for shares in (self.work, self.stored, self.live, self._results)
             for form, share in shares.items()
             if share >= _SIZEABLE
             for axes in self.splitting.dims(form, choice.sizes, wishes)

@@ -22,6 +22,9 @@ from shardbook.views.render.scene import (
 
 _PLOT = Box(70, 22, 560, 170)
 _MARK = 8
+_MOST_TICKS = 6
+_ROUND_BYTES = [2**n for n in range(80)]
+_ROUND_SECONDS = [digit * 10.0**n for n in range(-15, 15) for digit in (1, 2, 5)]
 _WIDE_RANGE = 6
 """Values further apart than this factor get a logarithmic axis."""
 
@@ -33,17 +36,25 @@ class Point(NamedTuple):
     fits: bool | None
     tip: str
     pick: str
+    is_yours: bool = False
 
 
-def _scale(values: Sequence[float]) -> tuple[Callable[[float], float], list[float], str]:
+def _scale(
+    values: Sequence[float], round_numbers: Sequence[float]
+) -> tuple[Callable[[float], float], list[float], str]:
     """From a value to its share of the axis; the ticks; and what the axis's title must add."""
     least, most = min(values), max(values)
     if most <= least * _WIDE_RANGE or least <= 0:
-        end = most * 1.15 or 1
-        return lambda value: value / end, [most * n / 4 for n in range(5)], ""
-    start, span = math.log(least / 1.3), math.log(most / least * 1.3**2)
-    ticks = [least * (most / least) ** (n / 4) for n in range(5)]
-    return lambda value: (math.log(value) - start) / span, ticks, ", on a log scale"
+        # Never so close that a trifle looks like a difference.
+        margin = max(most - least, most / 4) * 0.15 or 1
+        start, end = max(least - margin, 0), most + margin
+        step = next(x for x in round_numbers if x * _MOST_TICKS > end - start)
+        ticks = [n * step for n in range(math.ceil(start / step), int(end / step) + 1)]
+        return lambda value: (value - start) / (end - start), ticks, ""
+    start, end = least / 1.3, most * 1.3
+    ticks = [x for x in round_numbers if start <= x <= end]
+    ticks = ticks[:: math.ceil(len(ticks) / _MOST_TICKS)]
+    return lambda value: math.log(value / start, end / start), ticks, ", on a log scale"
 
 
 def _meet(a: Box, b: Box, gap: float = 1) -> bool:
@@ -79,8 +90,8 @@ def _name_points(scene: Scene, marks: list[tuple[Point, Box]], taken: list[Box])
 
 def trade_off(points: Sequence[Point], capacity: int, chip: str) -> Scene:
     scene, (x0, y0, width, height) = Scene(), _PLOT
-    across, sizes, by_memory = _scale([capacity, *(point.memory for point in points)])
-    up, times, by_time = _scale([point.seconds for point in points])
+    across, sizes, by_memory = _scale([capacity, *(point.memory for point in points)], _ROUND_BYTES)
+    up, times, by_time = _scale([point.seconds for point in points], _ROUND_SECONDS)
     floor, wall = y0 + height, x0 + width * across(capacity)
     scene.items += [
         Rects([Box(wall, y0, x0 + width - wall, height)], FAULT, 0.07),
@@ -99,20 +110,22 @@ def trade_off(points: Sequence[Point], capacity: int, chip: str) -> Scene:
             opacity=MUTED,
         ),
     ]
-    for size, seconds in zip(sizes, times):
-        x, y = x0 + width * across(size), floor - height * up(seconds)
-        scene.items.append(Rects([Box(x, floor, 1, 4), Box(x0 - 4, y, 4, 1)], INK, 0.5))
+    for size in sizes:
+        x = x0 + width * across(size)
+        scene.items.append(Rects([Box(x, floor, 1, 4)], INK, 0.5))
         labels.append(Label(x, floor + 12, format_bytes(size), 9, "middle", opacity=MUTED))
-        labels.append(
-            Label(x0 - 7, y, format_seconds(seconds) if seconds else "0", 9, "end", opacity=MUTED)
-        )
+    for seconds in times:
+        y, text = floor - height * up(seconds), format_seconds(seconds) if seconds else "0"
+        scene.items.append(Rects([Box(x0 - 4, y, 4, 1)], INK, 0.5))
+        labels.append(Label(x0 - 7, y, text, 9, "end", opacity=MUTED))
     marks = []
     for point in points:
         x, y = x0 + width * across(point.memory), floor - height * up(point.seconds)
         marks.append((point, Box(x - _MARK / 2, y - _MARK / 2, _MARK, _MARK)))
     for point, box in reversed(marks):
-        outline = FAULT if point.fits is False else ACCENT
-        scene.items.append(Rects([box], ACCENT if point.fits else None, stroke=outline, width=1.5))
+        colour = INK if point.is_yours else ACCENT
+        outline = FAULT if point.fits is False else colour
+        scene.items.append(Rects([box], colour if point.fits else None, stroke=outline, width=1.5))
         scene.hotspots.append(Hotspot(box, point.tip, pick=point.pick))
     key = "filled: fits · hollow: may not, or does not"
     for label in (*labels, Label(x0 + width / 2, floor + 40, key, 9, "middle", opacity=MUTED)):

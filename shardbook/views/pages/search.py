@@ -83,7 +83,15 @@ def _answer(outcome: Outcome, best: Entry, yours: Entry | None) -> Iterator[Part
 
 def _chart(outcome: Outcome, listed: list[Entry]) -> Iterator[Part]:
     points = [
-        Point(x.label, x.memory, seconds, x.fits, f"{x.label}: {x.words}\n{x.time}", str(number))
+        Point(
+            x.label,
+            x.memory,
+            seconds,
+            x.fits,
+            f"{x.label}: {x.words}\n{x.time}",
+            str(number),
+            x.label == YOURS,
+        )
         for number, x in enumerate(listed)
         if x.memory is not None and math.isfinite(seconds := seconds_of(x.record))
     ]
