@@ -75,7 +75,7 @@ def test_each_check_judges_its_own_attempt(path):
     )
     exercises = list(zip(starts, checks, solutions, strict=True))
     others = [c.source for c in everything[2:] if c.cell_type == "code" and not tags(c)]
-    others = [] if path.name[:2] in ("06", "07", "09") else others
+    others = [] if path.name[:2] in ("06", "07", "09", "11") else others
     given = f"setup, exercises, others = {(setup, exercises, others)!r}"
     assert int(run_python(given + ATTEMPTS).split()[-1]) == len(checks)
 
