@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import math
 import time
@@ -202,6 +203,43 @@ def test_kept_arguments_keep_their_specs_and_their_mesh(mesh):
     for candidate in found.candidates:
         assert candidate.in_shardings[1].is_equivalent_to(up.sharding, 2)
     assert not found.best.in_shardings[2].is_fully_replicated
+
+
+def mlp_of_an_object(x, up, down):
+    return down["activation"](x @ up) @ down["weight"]
+
+
+@pytest.mark.parametrize("is_set", [False, True], ids=["", "set_mesh"])
+@pytest.mark.parametrize("how", ["more chips", "mesh", "keep"])
+@pytest.mark.parametrize("form", ["positions", "keywords", "object"])
+def test_the_function_takes_the_very_arguments_that_were_searched(mesh, form, how, is_set):
+    x, up, down = values_for(WIDE, shrink=32)
+    expected = np.maximum(x @ up, 0) @ down
+    x, up, down = put(x, mesh, "x"), put(up, mesh, None, "y"), put(down, mesh)
+    function, args, kwargs = {
+        "positions": (mlp, (x, up, down), {}),
+        "keywords": (mlp, (x, up), {"down": down}),
+        "object": (mlp_of_an_object, (x, up, {"activation": jax.nn.relu, "weight": down}), {}),
+    }[form]
+    options = {"more chips": {"target": "v5e:4x4"}, "mesh": {"mesh": mesh}, "keep": {"keep": "x"}}
+    with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
+        given = {"target": TARGET, "kwargs": kwargs, "seconds": 1e-3, **options[how]}
+        best = shardbook.search(function, *args, **given).best
+        assert_same(best.function(*args, **kwargs), expected)
+        again = shardbook.explain(best.function, *args, kwargs=kwargs, trials=False)
+    assert (moves(again), again.memory.total) == (moves(best.report), best.report.memory.total)
+    assert x.sharding.spec == P("x")
+
+
+def test_the_function_has_the_methods_of_a_jit(mesh):
+    own = [shaped(mesh, x.shape, "x", dtype="float32") for x in WIDE]
+    best = shardbook.search(mlp, *own, target=TARGET, seconds=1e-3).best
+    assert isinstance(best.function, jax.stages.Wrapped)
+    assert best.function.lower(*own).compile().input_shardings[0] == best.in_shardings
+    assert best.function.eval_shape(*own).shape == (64, 4096)
+    small = values_for(WIDE, shrink=32)
+    got = jax.grad(lambda *xs: best.function(*xs).sum())(*small)
+    assert_same(got, jax.grad(lambda *xs: mlp(*xs).sum())(*small))
 
 
 def test_the_users_own_layout_is_listed_with_its_own_figures(mesh):

@@ -74,15 +74,15 @@ def spell_invariant_gather(axes: str) -> str:
 
 
 def ambient_mesh() -> Mesh | None:
-    """The mesh of ``jax.set_mesh``."""
+    """The mesh of ``jax.set_mesh``. Under a trace, JAX does not tell it."""
     if jax.sharding.get_abstract_mesh().empty:
         return None
-    if hasattr(jax.sharding, "get_mesh"):
-        mesh = jax.sharding.get_mesh()
-        return None if mesh.empty else mesh
     try:
+        if hasattr(jax.sharding, "get_mesh"):
+            mesh = jax.sharding.get_mesh()
+            return None if mesh.empty else mesh
         return jax.device_put(np.int32(0), PartitionSpec()).sharding.mesh
-    except ValueError:  # Only an abstract mesh is set.
+    except (ValueError, AttributeError):  # Under a trace, or only an abstract mesh is set.
         return None
 
 

@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from shardbook.engine.interop import devices, internals, jaxprs, layouts, trees, versions
 from shardbook.engine.interop.aliases import AnyMesh
+from shardbook.engine.interop.placing import Placing, opened
 from shardbook.engine.search.searched import Searched, is_for, priced
 from shardbook.engine.trace.functions import Call, as_shapes, by_name, trace_call, trace_function
 from shardbook.engine.trace.program import Program
@@ -65,6 +66,8 @@ def named_mesh(program: Program, context: Mesh | None) -> Mesh | None:
 
 def _without_shardings(function: Function) -> Function:
     """Its own jit's shardings are only the user's layout. What it donates still holds."""
+    if isinstance(function, Placing):
+        return _without_shardings(opened(function)[0])
     if isinstance(function, functools.partial) and internals.jit_settings(function.func):
         return functools.partial(function.func.__wrapped__, *function.args, **function.keywords)  # type: ignore[attr-defined]
     if not (own := internals.jit_settings(function)):

@@ -13,6 +13,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from shardbook.engine import pipeline
 from shardbook.engine.interop import layouts, trees, versions
 from shardbook.engine.interop.aliases import PyTree
+from shardbook.engine.interop.placing import Placing, PlacingJit, moved
 from shardbook.engine.interop.trees import Split
 from shardbook.engine.search.functions import Function, SearchedFunction, bare
 from shardbook.engine.trace.functions import Call, by_name
@@ -53,10 +54,18 @@ class LaidOut:
         donated = (variable_of(item.name) for item in searched.program.inputs if item.donated)
         self.donated = list(dict.fromkeys(donated))
 
+    def _sharding(self, role: str, name: str) -> NamedSharding:
+        return NamedSharding(self.mesh, layouts.partition_spec(trimmed(self.specs[role, name])))
+
     def _shardings(self, role: str, split: Split) -> dict[str, PyTree]:
-        specs = (trimmed(self.specs[role, leaf.name]) for leaf in split.traced)
-        shardings = (NamedSharding(self.mesh, layouts.partition_spec(spec)) for spec in specs)
+        shardings = (self._sharding(role, leaf.name) for leaf in split.traced)
         return split.skeleton.with_kept(lambda _: None).fill(shardings)
+
+    @property
+    def _by_leaf(self) -> dict[str, NamedSharding]:
+        return {
+            x.name: self._sharding("input", x.name) for x in self.searched.call.arguments.traced
+        }
 
     @property
     def in_shardings(self) -> tuple[PyTree, ...]:
@@ -111,11 +120,11 @@ class LaidOut:
             outputs = program.evaluate(program.jaxpr, operands)
             return next(iter(results.skeleton.fill(outputs).values()))
 
-        pairs = zip(self.arguments, self.in_shardings)
+        named = dict(zip(self.arguments, self.in_shardings))
         placed: dict[str, Any] = {
-            "in_shardings": tuple(x for name, x in pairs if name not in self.static)
+            "in_shardings": tuple(x for name, x in named.items() if name not in self.static)
         }
-        return jax.jit(
+        jitted = jax.jit(
             functools.update_wrapper(call, searched.function, updated=()),
             **({} if searched.kwargs else placed),
             out_shardings=next(iter(self._shardings("output", searched.call.results).values())),
@@ -125,6 +134,7 @@ class LaidOut:
             donate_argnames=self.donated,
             compiler_options=searched.program.compiler_options or None,
         )
+        return PlacingJit(jitted, self.mesh, self._by_leaf, named)
 
     def _around_a_jit(self) -> Function:
         """Only the arrays go through ``jit``, as with equinox's and flax's own."""
@@ -140,13 +150,13 @@ class LaidOut:
                 traced = self._traced(args, kwargs)
                 known[:] = [(key, traced, traced.program.jitted(traced.program.jaxpr))]
             _, (program, _, results), jitted = known[0]
-            with jax.set_mesh(self.mesh):
-                pairs = zip(found, program.inputs)
-                outputs = jitted(*(jax.device_put(x.value, item.sharding) for x, item in pairs))
+            pairs = zip(found, program.inputs)
+            outputs = jitted(*(moved(item.sharding, x.value) for x, item in pairs))
             filled = results.skeleton.fill(outputs, [None] * len(outputs), _homes(results, given))
             return next(iter(filled.values()))
 
-        return functools.update_wrapper(call, searched.function, updated=())
+        functools.update_wrapper(call, searched.function, updated=())
+        return Placing(call, self.mesh, self._by_leaf)
 
     def function(self) -> Function:
         return self._jitted() if self.suits_jit else self._around_a_jit()

@@ -26,6 +26,7 @@ from shardbook.engine.interop import (
 )
 from shardbook.engine.interop.aliases import Array, Jaxpr, Var
 from shardbook.engine.interop.layouts import abstract
+from shardbook.engine.interop.placing import Placing, opened
 from shardbook.engine.interop.trees import Leaf, Split
 from shardbook.engine.reflect.reachable import Reachable
 from shardbook.engine.trace import carried_state, fingerprints, trace_cache
@@ -151,6 +152,12 @@ def trace_function(
     shardings: Mapping[str, Sharding] = MappingProxyType({}),
 ) -> Program:
     """``shardings`` take the place of those leaves' own."""
+    if isinstance(function, Placing):
+        function, mesh, own = opened(function)
+        with jax.set_mesh(mesh):
+            program = trace_function(function, args, kwargs, {**own, **shardings})
+        program.sets_mesh = True
+        return program
     if isinstance(function, functools.partial) and internals.jit_settings(function.func):
         # What it binds are arguments of the jit, and not constants.
         args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
