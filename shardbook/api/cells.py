@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 from jax.sharding import Mesh
 
 from shardbook.api import session, sightings
@@ -13,7 +15,7 @@ from shardbook.engine import pipeline
 from shardbook.engine.cell import binding, checking
 from shardbook.engine.cell.named import NamedCell
 from shardbook.engine.cell.runs import CellRun
-from shardbook.engine.cell.source import Cell
+from shardbook.engine.cell.source import UNSPECIFIED, Cell
 from shardbook.engine.execute import targets
 from shardbook.engine.execute.options import Options
 from shardbook.engine.interop import devices, layouts, previews
@@ -91,6 +93,29 @@ def _what_if(replanner: Replanner, record: Record) -> Any:
     return WhatIf(record, values, replanner.plan, manual, find=None if manual else find).widget
 
 
+def _with_numpy_listed(cell: Cell, namespace: dict[str, Any]) -> Cell:
+    """Unlisted, they are constants, and NumPy would do the work that is to be split."""
+    read = {name: namespace.get(name) for name in cell.body.reads if name not in cell.inputs}
+    arrays = [name for name, x in read.items() if isinstance(x, np.ndarray) and x.ndim > 1]
+    return replace(cell, inputs={**cell.inputs, **dict.fromkeys(arrays, UNSPECIFIED)})
+
+
+def _replanner(
+    cell: Cell, namespace: dict[str, Any], mesh: Mesh | None, options: Options
+) -> Replanner:
+    """Of a cell that is traced, and never compiled as it stands."""
+    any_mesh = devices.make_mesh({"devices": 1}, explicit=False, platform=None, for_a_plan=True)
+    bound, journal = binding.bind(cell, namespace, mesh or session.current_mesh, any_mesh)
+    try:
+        with journal.recording():
+            program, results = bound.trace()
+    finally:
+        journal.undo()
+        journal.close()
+    unplanned = Record(program.title, layouts.mesh_info(bound.mesh), "", "", ran=False)
+    return Replanner(bound, program, results, options, unplanned)
+
+
 def search(cell: Cell, namespace: dict[str, Any], mesh: Mesh | None, options: Options) -> None:
     """Shows the cell under its best layout. Nothing is run, and nothing assigned."""
     from shardbook.api import searching
@@ -98,16 +123,10 @@ def search(cell: Cell, namespace: dict[str, Any], mesh: Mesh | None, options: Op
     target = options.target
     assert target
     with pipeline.engaged(), output.progress("Tracing") as tell:
-        any_mesh = devices.make_mesh({"devices": 1}, explicit=False, platform=None, for_a_plan=True)
-        bound, journal = binding.bind(cell, namespace, mesh or session.current_mesh, any_mesh)
         try:
-            with journal.recording():
-                program, results = bound.trace()
-        finally:
-            journal.undo()
-            journal.close()
-        unplanned = Record(program.title, layouts.mesh_info(bound.mesh), "", "", ran=False)
-        replanner = Replanner(bound, program, results, options, unplanned)
+            replanner = _replanner(_with_numpy_listed(cell, namespace), namespace, mesh, options)
+        except Exception:  # The body may need their values.
+            replanner = _replanner(cell, namespace, mesh, options)
         # The line that it gives must run here.
         instead = {} if targets.can_plan(target) else {"--target": "", "--plan": "--plan"}
         found, outcome = searching.search_cell(

@@ -63,6 +63,22 @@ def test_a_mesh_on_the_line_stays_and_the_lines_own_specs_are_compared(bare_nb):
     assert "Yours takes" in bare_nb.pictures[0] and '--mesh "a=4 b=2"' in best_cell(bare_nb)
 
 
+def test_numpy_matrices_become_inputs_unless_their_values_are_needed(bare_nb):
+    arrays = "x, up = np.ones((8, 512), 'float32'), np.ones((512, 8192), 'float32')"
+    bare_nb.run(arrays, "%%shard_jit --search --target v5e:2x4\ny = x @ up")
+    assert "x[_, _] up[_, model] -> y[_, model]" in best_cell(bare_nb)
+    bare_nb.run("%%shard_jit up --search --target v5e:2x4\ny = np.exp(x) @ up")
+    assert "up[_, model]" in best_cell(bare_nb)
+
+
+def test_on_explicit_axes_it_proposes_no_sum_that_jax_refuses(bare_nb):
+    line = '%%shard_jit x up down -> y --mesh "a=2 b=4 --explicit" --search --target v5e:2x4'
+    best = bare_nb.report(SHAPES, f"{line}\n{BODY}")
+    cell = best_cell(bare_nb)
+    assert best.memory.arguments < 2 * 4096 * 65536 * 4 / 7
+    assert figures(bare_nb.report(cell).estimate("v5e:2x4")) == figures(best)
+
+
 @pytest.mark.parametrize(
     "line, message",
     [

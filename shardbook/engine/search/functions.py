@@ -208,7 +208,7 @@ class SearchedFunction(Searched):
             self.remarks = (
                 "The function is written for Explicit axes, so no constraint was tried.",
             )
-        elif given and given.explicit_axes:
+        elif self.mesh and (asked := given or self._own_context) and asked.explicit_axes:
             self.remarks = ("The mesh's axes were made Auto, which constraints need.",)
         if self.context and not self.mesh:
             with contextlib.redirect_stdout(io.StringIO()):

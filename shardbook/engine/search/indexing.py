@@ -64,6 +64,15 @@ def _summed(equation: Equation) -> Iterator[list[Place]]:
         yield from ([(number, dim) for number in arrays] for dim in dims)
 
 
+def _will_not_sum(equation: Equation) -> bool:
+    """On Explicit axes, JAX sums a product between devices only if told its result's sharding."""
+    return (
+        equation.primitive.name == "dot_general"
+        and equation.params["out_sharding"] is None
+        and bool(equation.outvars[0].aval.sharding.mesh.explicit_axes)
+    )
+
+
 def _convolution(equation: Equation, found: Indexing, fresh: Iterator[int]) -> None:
     params, (image, kernel) = equation.params, found.operands
     left, right, out = params["dimension_numbers"]
@@ -130,6 +139,8 @@ def indexing(equation: Equation) -> Indexing:
         index = next(itertools.chain((x for x in linked if x is not None), fresh))
         for number, dim in places:
             found.operands[number][dim] = index
+        if _will_not_sum(equation):
+            found.whole.add(index)
     if not summed and not name.startswith(("scatter", "reshape", "gather", "broadcast")):
         _in_place(equation, found, fresh)
     return found
