@@ -121,8 +121,10 @@ def totals_by(record: Record, key: str) -> list[Total]:
     return sorted(totals, key=lambda total: (total.traffic.cost, total.memory), reverse=True)
 
 
-def traffic_by_axes(record: Record) -> dict[tuple[str, ...], Traffic]:
+def traffic_by_axes(
+    record: Record, spelled: Callable[[tuple[str, ...]], tuple[str, ...]] = tuple
+) -> dict[tuple[str, ...], Traffic]:
     groups = defaultdict(list)
     for item in priced(record):
-        groups[item.collective.axes].append(item)
+        groups[spelled(item.collective.axes)].append(item)
     return {axes: Traffic.of(groups[axes]) for axes in sorted(groups)}

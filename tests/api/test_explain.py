@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P, lax
-from support import ROOT, arange, codes, put
+from support import ROOT, arange, codes, put, shaped
 
 import shardbook
 from shardbook import ShardbookError, explain, testing
@@ -187,6 +187,17 @@ def test_assert_sharding(mesh):
             testing.assert_sharding(batch, wrong)
     with pytest.raises(AssertionError, match="host"):
         testing.assert_sharding(np.ones(2), P())
+
+
+def test_compare_gives_the_same_axes_one_row_in_any_order():
+    def summed(**sizes):
+        x = shaped(shardbook.mesh(**sizes), (8, 1024), ("x", "y"), dtype="float32")
+        return explain(lambda v: v.sum(0), x).estimate("v5e:2x4")
+
+    picture = shardbook.compare(summed(x=4, y=2), summed(y=2, x=4))
+    # A ring sends 2 × 7/8 of the 4 KiB.
+    assert re.search(r"sent over \(x, y\) +7 KiB +7 KiB", picture.text())
+    assert "sent over (y, x)" not in picture.text() and "waiting on (y, x)" not in picture.svg()
 
 
 def test_compare(mesh):

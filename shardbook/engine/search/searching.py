@@ -38,6 +38,7 @@ _MOST_FAILURES, _MOST_IN_A_FAMILY = 24, 4
 _SHARE_FOR_RANKING = 0.3
 _AS_GOOD = 1.001
 _WORTH_PINS = _LESS_MEMORY = 0.99
+_RAN_OUT = "The time ran out. More seconds may find a better layout."
 
 
 def _meshes(target: Target, fixed: Mesh | None) -> Iterator[MeshInfo]:
@@ -74,9 +75,7 @@ class _Search:
         deadline = now + (self._deadline - now) * _SHARE_FOR_RANKING
         for _ in itertools.chain(map(ranking.explore, pricings()), ranking.refinements()):
             if time.monotonic() > deadline:
-                self._remarks.append(
-                    "The ranking was cut short. More seconds may find a better one."
-                )
+                self._remarks.append(_RAN_OUT)
                 return
 
     @property
@@ -228,7 +227,7 @@ def search(
     try:
         running.run()
     except _OutOfTime:
-        return running.outcome("The time ran out. More seconds may find a better layout.")
+        return running.outcome(_RAN_OUT)
     except KeyboardInterrupt:
         return running.outcome("The search was interrupted.")
     return running.outcome()

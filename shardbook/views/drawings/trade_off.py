@@ -73,7 +73,7 @@ def _name_points(scene: Scene, marks: list[tuple[Point, Box]], taken: list[Box])
         near.append((point, box))
     for cluster in clusters:
         text, boxes = ", ".join(point.label for point, _ in cluster), [box for _, box in cluster]
-        left, right = min(b.x for b in boxes) - 3, max(b.x + b.w for b in boxes) + 3
+        left, right = min(b.x for b in boxes) - 6, max(b.x + b.w for b in boxes) + 6
         y = boxes[0].y + _MARK / 2
         places = (
             Label(x, y + lift, text, 10, anchor, bold=cluster is clusters[0])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -31,6 +31,7 @@ class _Cell(NamedTuple):
 
 
 _Rows = dict[str, list[_Cell]]
+_Spelling = Callable[[tuple[str, ...]], tuple[str, ...]]
 
 
 def _amount(
@@ -78,8 +79,19 @@ def _fits(record: Record) -> bool | None:
     return record.memory.fits if record.memory else None
 
 
+def _one_spelling() -> _Spelling:
+    """Meshes may have the same axes in other orders. The first that it meets stands for all."""
+    known: dict[frozenset[str], tuple[str, ...]] = {}
+    return lambda axes: known.setdefault(frozenset(axes), axes)
+
+
+def _by_axes(records: Sequence[Record]) -> list[dict[tuple[str, ...], Traffic]]:
+    spelled = _one_spelling()
+    return [traffic_by_axes(record, spelled) for record in records]
+
+
 def _rows(records: Sequence[Record]) -> _Rows:
-    by_axes = list(map(traffic_by_axes, records))
+    by_axes = _by_axes(records)
     cells: dict[str, Callable[[Record], _Cell]] = {
         "mesh": lambda r: _Cell(" ".join(f"{axis}={size}" for axis, size in r.mesh.shape.items())),
         "compiler": lambda r: _Cell(r.compiler),
@@ -208,9 +220,13 @@ def _memory_bar(name: str, record: Record) -> Bar:
     return Bar(name, pieces, text, memory.capacity or 0, _fits(record) is False)
 
 
-def _time_parts(record: Record) -> dict[str, float]:
-    expected = record.estimate and record.estimate.expected
-    return dict(costs.time_parts(expected)) if expected else {"all": _step(record).amount or 0}
+def _time_parts(record: Record, spelled: _Spelling) -> dict[str, float]:
+    if not (expected := record.estimate and record.estimate.expected):
+        return {"all": _step(record).amount or 0}
+    waits = defaultdict[tuple[str, ...], float](float)
+    for axes, seconds in expected.exposed:
+        waits[spelled(axes)] += seconds
+    return dict(costs.time_parts(expected._replace(exposed=tuple(waits.items()))))
 
 
 def _stacked(
@@ -243,7 +259,8 @@ def _charts(names: Sequence[str], records: Sequence[Record], rows: _Rows) -> Row
     bars = list(map(_memory_bar, names, records))
     memory = Drawing(lambda: bar_chart("Memory on a device", bars, key), lambda: "")
     if any(record.estimate for record in records):
-        parts = list(map(_time_parts, records))
+        spelled = _one_spelling()
+        parts = [_time_parts(record, spelled) for record in records]
         return Row(
             [
                 memory,
@@ -251,7 +268,7 @@ def _charts(names: Sequence[str], records: Sequence[Record], rows: _Rows) -> Row
             ]
         )
     parts = [
-        {f"over {axes_label(a)}": x.sent for a, x in traffic_by_axes(r).items()} for r in records
+        {f"over {axes_label(a)}": x.sent for a, x in each.items()} for each in _by_axes(records)
     ]
     return Row([memory, _stacked("Sent by a device", names, parts, rows[_SENT], format_bytes)])
 

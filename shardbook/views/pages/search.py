@@ -67,7 +67,7 @@ def _answer(outcome: Outcome, best: Entry, yours: Entry | None) -> Iterator[Part
             f"The nearest is {best.words}, which needs {held}.",
         )
     else:
-        lead, text = f"Best for {target}:", f"{best.words}. It takes {time}, and holds {held}."
+        lead, text = f"Best for {target}:", f"{best.words}. It takes {time}. It holds {held}."
         text += "" if best.fits else " Whether that fits is in doubt."
         text += f" {_beside_yours(best, yours)}" if yours else ""
     yield Paragraph(text.rstrip(), lead=lead)
@@ -127,7 +127,7 @@ def search_document(outcome: Outcome, cell: str = "") -> Document:
         ]
     listed = entries(outcome)
     how = (
-        f"{plural(outcome.ranked, 'layout')} got a rough price. These were compiled by "
+        f"{plural(outcome.ranked, 'layout')} got a rough price. Those listed were compiled by "
         f"{listed[0].record.compiler}, and priced for {outcome.target}. Nothing was timed."
     )
     return [
