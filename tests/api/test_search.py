@@ -350,6 +350,23 @@ def test_a_model_with_leaves_that_are_no_arrays():
     assert got.sharding.shard_shape(got.shape) == (8, 16)
 
 
+def test_a_model_that_is_changed_in_place(nnx):
+    def step(model, optimizer, x):
+        optimizer.update(model, nnx.grad(lambda model: jnp.square(model(x)).mean())(model))
+
+    def made():
+        model = nnx.Linear(256, 4096, rngs=nnx.Rngs(0))
+        return model, nnx.Optimizer(model, optax.sgd(0.5, momentum=0.9), wrt=nnx.Param)
+
+    ours, plain, x = made(), made(), values_for(bare(8, 256))
+    best = shardbook.search(step, *ours, x, target=TARGET).best
+    for _ in range(2):
+        best.function(*ours, x)
+        step(*plain, x)
+    assert_same(*(nnx.state(model) for model, _ in (ours, plain)))
+    assert ours[0].kernel[...].sharding.shard_shape((256, 4096)) == (256, 512)
+
+
 def test_if_nothing_fits_it_says_what_takes_the_memory_and_what_would_help():
     found = shardbook.search(
         lambda x, table: x @ table, bare(8, 2**18), bare(2**18, 2**18), target=TARGET
