@@ -1,4 +1,4 @@
-"""``search`` from bare shapes, beside the best of a grid of layouts made by hand.
+"""``search`` from bare shapes, beside the best of a grid of the usual layouts.
 
 Give parts of the cases' names to run only those, or "layers" for how its cost grows.
 """
