@@ -53,6 +53,17 @@ def assert_each_shown_once(lab, *, live):
         )
 
 
+def reload(lab, name):
+    """ipywidgets polls 2 s for a model, and loses one that comes during its last sleep."""
+    for _ in range(3):
+        lab.open(name)
+        lost = lab.page.get_by_text("model not found")
+        for number in PICTURES:
+            lab.cell(number).locator(".sb-live").or_(lost).first.wait_for(state="attached")
+        if not lost.count():
+            return
+
+
 def wait_for(cell, text):
     cell.get_by_text(text).locator("visible=true").first.wait_for()
 
@@ -206,7 +217,7 @@ def test_jupyterlab(lab):
     lab.page.set_viewport_size({"width": 1280, "height": 1400})
 
     lab.command("docmanager:save")
-    lab.open("live.ipynb")
+    reload(lab, "live.ipynb")
     assert_each_shown_once(lab, live=True)
 
     lab.stop_kernels()
