@@ -5,14 +5,18 @@ VENV ?= .venv
 EXTRAS ?= test,dev
 PINS ?=
 BIN := $(VENV)/bin
+PYTEST := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: lab test lint notebooks benchmarks
+.PHONY: lab test test-slow lint notebooks benchmarks
 
 lab: $(VENV)/ready
 	$(BIN)/jupyter lab notebooks/01_quick_start.ipynb $(ARGS)
 
 test: $(VENV)/ready
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/ready
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

@@ -15,7 +15,7 @@ from support import PRELUDE
 from shardbook import Picture
 from shardbook.views.render.document import Paragraph
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.slow]
 CELLS = [
     "%load_ext shardbook\n"
     + PRELUDE

@@ -64,6 +64,7 @@ print(len(exercises))
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_each_check_judges_its_own_attempt(path):
     """Other cells run in between, but for the slow notebooks'. nbval checks Run All."""
     everything = cells(path)
@@ -128,6 +129,7 @@ def test_nbval_notices_a_changed_sharding(tmp_path):
 @pytest.mark.parametrize(
     ("mesh", "rules"), [("data=8", "{}"), ("data=8", "FSDP"), ("data=2, model=4", "TENSOR")]
 )
+@pytest.mark.slow
 def test_the_transformers_totals_match_an_independent_count(nb, mesh, rules):
     nb.run(
         *model_of("07_training_step.ipynb"),

@@ -6,8 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import nbclient
 import nbformat
+import pytest
 from support import ROOT, run_python
 
+pytestmark = pytest.mark.slow
 WORKER = """
 jax.config.update('jax_platforms', 'cpu')
 jax.config.update('jax_num_cpu_devices', 2)

@@ -11,7 +11,7 @@ import nbformat
 import pytest
 from support import ROOT
 
-pytestmark = pytest.mark.install
+pytestmark = [pytest.mark.install, pytest.mark.slow]
 USE = """
 from IPython.core.interactiveshell import InteractiveShell
 shell = InteractiveShell.instance()

@@ -86,6 +86,7 @@ def test_reports_survive_the_disk_cache(tmp_path):
     assert [run_python(code, **cache) for _ in range(2)] == ["bfloat16\n"] * 2
 
 
+@pytest.mark.slow
 def test_more_devices_than_xla_has_threads_never_cost_the_kernel():
     run_python(
         """
