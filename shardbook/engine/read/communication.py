@@ -251,9 +251,11 @@ class Communication:
         # Only a scan's stacked inputs arrive through a dynamic slice of the loop's state.
         if not sources and len(operands) > 1 and found.context.in_loop:
             sliced = any(i.opcode == "dynamic-slice" for i in _upstream(found))
-            operands = [
-                v for v in operands if (self._program.name_of(cause, v) in self._stacked) == sliced
-            ]
+            stacked = [v for v in operands if self._program.name_of(cause, v) in self._stacked]
+            # Split along the loop's own dimension, one is gathered before it is sliced.
+            same = {v in stacked for v in operands if v.aval.shape == found.shape.dims}
+            sliced |= found.kind == "all-gather" and same == {True}
+            operands = [v for v in operands if (v in stacked) == sliced]
         likely = [v for v in sources if v in operands] or sources or operands
         whole = []
         if found.kind == "all-gather":

@@ -59,6 +59,7 @@ CELLS = {
     "an operation": ("d=8", "s[d]\ny = jnp.cumsum(s, axis=0)", "full-gather", "works along dimension 0"),
     "after a transpose": ("d=8", "s[d]\ny = jnp.cumsum(s.T, axis=1)", "full-gather", "s[_, d]"),
     "a loop": ("d=8", "s[d]\ny = lax.scan(lambda c, r: (c + r, c), jnp.zeros(32), s)[1]", "full-gather", "A loop steps"),
+    "a loop that only carries": ("d=8", "s[d]\ny = lax.scan(lambda c, r: (c * r, None), jnp.ones(32), s)[0]", "full-gather", "gathers s whole"),
     "a vmapped while": (
         "d=8",
         "s[d]\ny = jax.vmap(lambda v: lax.while_loop(lambda u: u.max() > 0.1, lambda u: u / 2, v))(s)",
