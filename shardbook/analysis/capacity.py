@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from shardbook.model.hardware import Target
-from shardbook.model.observations import CompilerRefusal
+from shardbook.model.observations import CompilerRefusal, UndoneCheckpoints
 from shardbook.model.record import Memory, Record
 
 # Another compiler may need this much more for temporaries, or less for what is saved.
@@ -23,6 +23,7 @@ def likely_range(record: Record, memory: Memory) -> tuple[int, int]:
     """For a compiler other than the one that gave the figures, which may fuse far more."""
     fixed = memory.total - memory.temporaries
     saved = sum(buffer.nbytes for buffer in memory.peak if buffer.category == "saved")
+    saved = 0 if record.observed(UndoneCheckpoints) else saved
     largest = record.work.largest_temporary if record.work else 0
     # A temporary can borrow an output's place, if it is no larger.
     room = max((b.nbytes for b in memory.peak if b.category == "output"), default=0)

@@ -56,9 +56,7 @@ def run(
         account = ran.account()
         # An interrupt during the trials leaves the report without them.
         session.last_report = Report(*account)
-        report = with_fixes(
-            account, ran.execution.options, lambda: CellSubject(ran, account.record)
-        )
+        report = with_fixes(account, ran.execution, lambda: CellSubject(ran, account.record))
         session.last_report = report
     record, missing = report._record, list[Observation]()
     with attempting("what show saw", missing):

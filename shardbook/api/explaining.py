@@ -16,10 +16,9 @@ from shardbook.api.report import Report, with_fixes
 from shardbook.engine import pipeline, staged
 from shardbook.engine.execute.execution import execute
 from shardbook.engine.execute.options import Options
-from shardbook.engine.interop import jaxprs, previews
+from shardbook.engine.interop import previews
 from shardbook.engine.ops import ragged
 from shardbook.engine.trace.functions import as_shapes, trace_function
-from shardbook.engine.trace.program import Program
 from shardbook.engine.trials.subject import FunctionSubject
 from shardbook.model.changes import Respec
 from shardbook.model.chips import parse_target
@@ -30,8 +29,6 @@ from shardbook.model.omissions import attempting
 from shardbook.model.record import Record
 from shardbook.views.pages.comparison import comparison_document
 from shardbook.views.widgets import output
-
-_MOST_BYTES_KEPT = 16 * 2**20
 
 
 def explain(
@@ -103,23 +100,17 @@ def explain(
         )
         execution = execute(program, options)
         subject = cache(partial(FunctionSubject, program, options, fn, args, kwargs or {}))
-        report = with_fixes(pipeline.account(execution), execution.options, subject)
+        report = with_fixes(pipeline.account(execution), execution, subject)
     missing: list[Observation] = []
     with attempting("what show saw", missing):
         sightings.flush()
     with attempting("the previews", missing):
         previews.keep(report._readers if output.is_notebook() else {})
     with attempting("What if", missing):
-        if output.is_notebook() and program.mesh and _is_light(program):
+        if output.is_notebook() and program.mesh and program.is_light:
             report._what_if = partial(_what_if, subject(), (fn, *as_shapes(args, kwargs or {})))
     output.warn_of(missing)
     return report
-
-
-def _is_light(program: Program) -> bool:
-    """What if keeps the program, and so whatever that closes over."""
-    constants = [*program.constants.values(), *jaxprs.constants(program.jaxpr)]
-    return sum(getattr(constant, "nbytes", 0) for constant in constants) <= _MOST_BYTES_KEPT
 
 
 def _what_if(subject: FunctionSubject, call: tuple[Any, Any, Any], record: Record) -> Any:
@@ -135,20 +126,7 @@ def _what_if(subject: FunctionSubject, call: tuple[Any, Any, Any], record: Recor
         _: object, specs: Mapping[tuple[str, str], Spec]
     ) -> tuple[str, Callable[[], Record]]:
         changes = tuple(Respec(role, name, spec) for (role, name), spec in specs.items())
-
-        def planned() -> Record:
-            # The report may have been priced for another target since.
-            made, estimate = subject.plan(changes), record.estimate
-            is_stale = (
-                estimate
-                and made.compiled
-                and estimate.target != (made.estimate and made.estimate.target)
-            )
-            return (
-                pipeline.on_other_hardware(made, estimate.target) if estimate and is_stale else made
-            )
-
-        return subject.fix(changes), planned
+        return subject.fix(changes), partial(subject.plan, changes, like=record)
 
     values = [value for value in record.values if value.shape and value.role != "intermediate"]
     return WhatIf(record, values, planner, keeps_mesh=True, find=find).widget

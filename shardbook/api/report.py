@@ -12,7 +12,7 @@ from shardbook.analysis.findings import judged
 from shardbook.analysis.totals import KEYS, totals_by
 from shardbook.api.picture import Picture
 from shardbook.engine import pipeline
-from shardbook.engine.execute.options import Options
+from shardbook.engine.execute.execution import Execution
 from shardbook.engine.trace.sites import without_marks
 from shardbook.engine.trials import fixes
 from shardbook.engine.trials.subject import Subject
@@ -53,7 +53,7 @@ class Report(Picture):
     >>> [c.kind for c in report.collectives]
     ['all-reduce']
 
-    It keeps no device array alive.
+    It keeps none of the program's arguments or results alive.
     """
 
     __module__ = "shardbook"
@@ -64,7 +64,7 @@ class Report(Picture):
 
     def __init__(self, record: Record, readers: Any = None, subject: Subject | None = None) -> None:
         self._record, self._readers = record, readers or {}
-        self._subject = subject if fixes.is_pending(record) else None
+        self._subject = subject if subject and fixes.may_need(record, subject.program) else None
         self._lists: dict[str, list[Entry]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -176,7 +176,8 @@ class Report(Picture):
             raise ShardbookError(
                 "This program's collectives are unknown, so nothing can be estimated."
             )
-        return self._with(pipeline.on_other_hardware(record, parse_target(target)))
+        record = pipeline.on_other_hardware(record, parse_target(target))
+        return self._with(record if self._subject else fixes.given_up(record))
 
     def try_fixes(self) -> Report:
         """Compile the program with the changes that its findings suggest, up to four times.
@@ -186,7 +187,7 @@ class Report(Picture):
         Returns:
             A new report, with the fixes that helped; or this one, if none was waiting.
         """
-        if not self._subject:
+        if not (self._subject and fixes.is_pending(self._record)):
             return self
         return self._with(fixes.tried(self._record, self._subject))
 
@@ -234,7 +235,7 @@ class Report(Picture):
             return Report(record, subject=self._subject).try_fixes()._record
 
         what_if = self._what_if and partial(self._what_if, self._record)
-        trying = try_fixes if self._subject else None
+        trying = try_fixes if self._subject and fixes.is_pending(self._record) else None
         return report_widget(self._record, self._answer, self._readers, what_if, trying)
 
     def _ipython_display_(self) -> None:
@@ -243,11 +244,12 @@ class Report(Picture):
 
 
 def with_fixes(
-    account: pipeline.Account, options: Options, subject: Callable[[], Subject]
+    account: pipeline.Account, execution: Execution, subject: Callable[[], Subject]
 ) -> Report:
     """With its fixes tried, or left for ``try_fixes``."""
     record, failures = account.record, list[Observation]()
-    if not fixes.is_pending(record):
+    options = execution.options
+    if not fixes.may_need(record, execution.program):
         return Report(*account)
     with attempting("the trials of its fixes", failures):
         made = subject()

@@ -82,7 +82,16 @@ class PerBlock:
     results: Spec
 
 
-Change = Respec | Constrain | Pin | Donate | PassIn | PerBlock
+@dataclass(frozen=True)
+class Checkpoint:
+    """An expression is computed again in the backward pass, so nothing inside it is saved."""
+
+    at: Expression
+    is_function: bool = False
+    """The expression gives a function, such as a scan's body, and it is each call of that."""
+
+
+Change = Respec | Constrain | Pin | Donate | PassIn | PerBlock | Checkpoint
 Remedy = tuple[Change, ...]
 """Changes that are tried together."""
 

@@ -121,6 +121,19 @@ class ForcedMove(Observation):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Shrinkable(Observation):
+    """What might shrink one category of the memory's peak, should a target be too small."""
+
+    category: str
+    remedies: tuple[Remedy, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class UndoneCheckpoints(Observation):
+    """This compiler holds what the program's checkpoints would free on an accelerator."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class WholeConstant(Observation):
     """A large array that the program closes over, and that every device holds whole."""
 

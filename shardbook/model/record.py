@@ -193,6 +193,8 @@ class Buffer:
     scope: str = ""
     stack: Stack = ()
     recomputed: bool = False
+    site: int | None = field(default=None, compare=False)
+    """The number of the equation that makes it."""
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from shardbook.analysis import capacity
@@ -13,7 +14,7 @@ from shardbook.analysis.findings.replicas import respecified, ways_to_split
 from shardbook.model.changes import Donate, Remedy
 from shardbook.model.layout import axes_in
 from shardbook.model.notation import array_type, variable_of
-from shardbook.model.observations import Donations
+from shardbook.model.observations import Donations, Shrinkable, UndoneCheckpoints
 from shardbook.model.record import Buffer, Memory, Record
 from shardbook.model.units import format_axes, format_bytes, some_of
 
@@ -39,7 +40,7 @@ def _in_words(buffer: Buffer) -> str:
 class _Advice(NamedTuple):
     nbytes: int
     text: str
-    remedy: Remedy = ()
+    remedies: Sequence[Remedy] = ()
 
 
 def _donation(record: Record, memory: Memory) -> _Advice:
@@ -64,7 +65,7 @@ def _donation(record: Record, memory: Memory) -> _Advice:
         f"{format_bytes(saved)}."
     )
     variables = dict.fromkeys(variable_of(b.name) for b in donors if record.observed(Donations))
-    return _Advice(saved, text, tuple(map(Donate, variables)))
+    return _Advice(saved, text, [tuple(map(Donate, variables))])
 
 
 def _splitting(record: Record, largest: Buffer, nbytes: int) -> _Advice:
@@ -82,7 +83,7 @@ def _splitting(record: Record, largest: Buffer, nbytes: int) -> _Advice:
         for spec in ways_to_split(its, unused, record.mesh)[-1:]
     }
     text = f"Split {largest.name} over {format_axes(unused)}, along which it is now copied."
-    return _Advice(nbytes, text, respecified(record, specs))
+    return _Advice(nbytes, text, [respecified(record, specs)])
 
 
 def _advice(record: Record, memory: Memory) -> list[_Advice]:
@@ -109,10 +110,14 @@ def _advice(record: Record, memory: Memory) -> list[_Advice]:
         "temporary": "Split the result of {where} over more axes with with_sharding_constraint, or "
         "take a smaller batch: {size} is temporaries.",
     }
+    if record.observed(UndoneCheckpoints):
+        advice["saved"] = "Plan it on a newer JAX, since the {size} saved may not all be needed."
+    remedies = {seen.category: seen.remedies for seen in record.observed(Shrinkable)}
     for category, text in advice.items():
         if category in largest:
             where, size = largest[category].source.where, format_bytes(sizes[category])
-            options.append(_Advice(sizes[category], text.format(where=where, size=size)))
+            words = text.format(where=where, size=size)
+            options.append(_Advice(sizes[category], words, remedies.get(category, ())))
     options.sort(key=lambda option: -option.nbytes)
     return [option for option in options if option.nbytes >= _WORTH_A_REMEDY * memory.total]
 
@@ -140,14 +145,20 @@ def does_not_fit(record: Record) -> Iterator[Draft]:
     culprits = [b for b in (memory.peak if memory else ()) if b.category != "overhead"]
     advice = _advice(record, memory) if memory and culprits else []
     named = "; ".join(map(_in_words, culprits[:_MOST_CULPRITS]))
+    cause = f"The largest at the peak: {named}." if named else ""
+    if record.observed(UndoneCheckpoints):
+        cause += (
+            " Before JAX 0.11.1, XLA for CPU also holds what a checkpoint outside a scan frees."
+        )
     ideas = " ".join(each.text for each in advice)
+    in_turn = itertools.zip_longest(*(each.remedies for each in advice))
     yield Draft(
         culprits[0].name if culprits else "",
         culprits[0].source.line if culprits else None,
         message,
-        f"The largest at the peak: {named}." if named else "",
+        cause.lstrip(),
         f"(Not tried.) {ideas or _GENERAL_ADVICE}",
         needed,
-        remedies=[each.remedy for each in advice if each.remedy],
+        remedies=[remedy for remedies in in_turn for remedy in remedies if remedy],
         in_doubt=bool(memory and memory.fits is None and not refused),
     )

@@ -187,6 +187,11 @@ def is_transposed(equation: Equation) -> bool:
     return "transpose(" in scopes_of(equation)
 
 
+def recomputes(equation: Equation) -> bool:
+    """Whether it is the backward pass of a checkpoint."""
+    return "prevent_cse" in equation.params and equation.params["differentiated"]
+
+
 def is_recomputed(equation: Equation) -> bool:
     return "rematted_computation" in scopes_of(equation)
 
@@ -230,6 +235,10 @@ def changing_params(
         yield
     finally:
         del vars(primitive)["bind"]
+
+
+def is_differentiation(code: CodeType) -> bool:
+    return code.co_filename.startswith(_JAX_DIRECTORY) and code.co_name in ("vjp", "_vjp")
 
 
 def seeds_grad(equation: Equation) -> bool:

@@ -31,6 +31,9 @@ program deadlocks, and XLA aborts the process."""
 CPU_CRASHES_ON_ENORMOUS_BLOCKS = VERSION >= (0, 11)
 """See ``execute/trial_compile``. 0.10.2 does not."""
 
+CPU_UNDOES_UNROLLED_CHECKPOINTS = VERSION < (0, 11, 1)
+"""It drops their barriers before it schedules, and then holds as much as without them."""
+
 
 def typed_varying(aval: Aval) -> frozenset[str]:
     """The manual axes along which JAX's type says that a value may differ."""

@@ -16,6 +16,7 @@ from shardbook.engine.interop.aliases import Var
 from shardbook.engine.read import differences, memory
 from shardbook.engine.read.activations import read_activations
 from shardbook.engine.read.causes import arguments
+from shardbook.engine.read.causes.held import shrinkable, undone_checkpoints
 from shardbook.engine.read.causes.reading import causes
 from shardbook.engine.read.communication import Communication, Traffic
 from shardbook.engine.read.propagation import Propagation
@@ -142,6 +143,7 @@ def _buffers(record: Record, reading: Reading) -> Record:
         return replace(record, memory=memory.with_unknown_temporaries(fixed))
     assignment = read_assignment(binary.buffers, platform)
     inside = Temporaries(program, reading.final, reading.early, assignment, reading.traffic.results)
+    record = _observing(record, *undone_checkpoints(program, record))
     return replace(record, memory=memory.with_temporaries(fixed, inside, widens=platform == "cpu"))
 
 
@@ -160,7 +162,10 @@ def _causes(record: Record, reading: Reading) -> Record:
     if not (record.compiled and reading.binary and record.mesh.axes and record.values):
         return record
     facts = reading.traffic, reading.early, reading.binary.warnings, reading.propagation
-    return _observing(record, *causes(reading.program, record, *facts))
+    record = _observing(record, *causes(reading.program, record, *facts))
+    if record.ran or reading.program.is_passing:
+        return record
+    return _observing(record, *shrinkable(reading.program, record, reading.propagation))
 
 
 def _arguments(record: Record, reading: Reading) -> Record:

@@ -150,7 +150,8 @@ class Temporaries:
             if not site:
                 return Buffer("overhead", span.nbytes)
             name = f"({site.equation.params.get('name') or site.primitive})"
-        return Buffer(category, span.nbytes, name, shape.dims, shape.dtype, source, **where)
+        facts = category, span.nbytes, name, shape.dims, shape.dtype, source
+        return Buffer(*facts, **where, site=site.number if site else None)
 
     def _widened_from(self, span: Span) -> Made | None:
         """The narrower array of which it is only a cast."""

@@ -104,6 +104,19 @@ def is_in_a_loop(expression: Expression) -> bool:
     return any(loop[:2] < span[:2] and span[2:] <= loop[2:] for loop in loops)
 
 
+def widened(expression: Expression) -> Expression:
+    """The whole formula that it is a part of. For ``a += b``, that is ``b``."""
+    own = node_of(expression)
+    assert own
+    around = _around(expression)
+    for outer in reversed(around[: around.index(own) + 1]):
+        if not isinstance(outer, _OPERATIONS):
+            break
+        own = outer
+    span = span_of(own.value if isinstance(own, ast.AugAssign) else own)
+    return Expression(expression.filename, span, expression.source)
+
+
 def statements_around(expression: Expression) -> list[ast.stmt]:
     return [node for node in _around(expression) if isinstance(node, ast.stmt)]
 

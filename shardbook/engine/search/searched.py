@@ -12,6 +12,7 @@ from shardbook.engine.execute.options import Options
 from shardbook.engine.interop import devices
 from shardbook.engine.interop.aliases import Var
 from shardbook.engine.trace.program import Program
+from shardbook.engine.trials.fixes import given_up
 from shardbook.model.changes import Change
 from shardbook.model.errors import ShardbookError
 from shardbook.model.hardware import Target
@@ -61,5 +62,4 @@ def priced(program: Program, target: Target) -> Record:
     record = pipeline.run(program, Options(plan=True, previews=False)).record
     if not record.compiled:
         raise ShardbookError(next((x.message for x in record.findings), "The compiler refused it."))
-    record = pipeline.on_other_hardware(record, target)
-    return replace(record, findings=tuple(replace(x, remedies=()) for x in record.findings))
+    return given_up(pipeline.on_other_hardware(record, target))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,8 @@ from shardbook.engine.ops import taps
 from shardbook.engine.trace.expressions import Expressions
 from shardbook.engine.trace.sites import Attribution, Site, Sites
 from shardbook.engine.trace.vmaps import Vmaps
+
+_MOST_BYTES_KEPT = 16 * 2**20
 
 
 @dataclass
@@ -145,6 +148,21 @@ class Program:
     def assignments(self) -> list[Site]:
         """The taps on the values that a cell's lines assigned."""
         return [s for s in self.sites.all if isinstance(taps.tap_of(s.equation), taps.Named)]
+
+    @property
+    def outline(self) -> bytes:
+        """A digest of its operations and their shapes."""
+        steps = [
+            (site.primitive, [getattr(v.aval, "shape", None) for v in site.equation.outvars])
+            for site in self.sites.all
+        ]
+        return hashlib.sha256(repr(steps).encode()).digest()
+
+    @property
+    def is_light(self) -> bool:
+        """Whether it may be kept, along with whatever it closes over."""
+        constants = [*self.constants.values(), *jaxprs.constants(self.jaxpr)]
+        return sum(getattr(constant, "nbytes", 0) for constant in constants) <= _MOST_BYTES_KEPT
 
     @property
     def has_shows(self) -> bool:

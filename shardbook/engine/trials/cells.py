@@ -13,13 +13,23 @@ from shardbook.engine.cell.runs import CellRun
 from shardbook.engine.execute.options import Options
 from shardbook.engine.interop.trees import holds_numbers, leaves_of
 from shardbook.engine.reflect import syntax
+from shardbook.engine.reflect.recompiling import Recompile
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trials.remembered import RememberedCell
 from shardbook.engine.trials.results import with_verdict
 from shardbook.engine.trials.signature import Signature, Specs
 from shardbook.engine.trials.subject import Subject
 from shardbook.engine.trials.wording import Wording
-from shardbook.model.changes import Change, Constrain, PassIn, PerBlock, Remedy, Respec, spmd_axes
+from shardbook.model.changes import (
+    Change,
+    Checkpoint,
+    Constrain,
+    PassIn,
+    PerBlock,
+    Remedy,
+    Respec,
+    spmd_axes,
+)
 from shardbook.model.record import Record
 from shardbook.model.source import Expression
 
@@ -80,10 +90,10 @@ class Replanner:
     def whole_cell(self, line: str, wording: Wording, remedy: Remedy) -> str | None:
         """None if a change is in code that the cell cannot redefine."""
         own, edits = self.body.filename, wording.edits(remedy)
-        places = [c.at for c in remedy if isinstance(c, Constrain | PerBlock) and c.at]
+        places = [c.at for c in remedy if isinstance(c, Constrain | PerBlock | Checkpoint) and c.at]
         places += spmd_axes(remedy)
         helpers = dict.fromkeys(self._helper(at) for at in places if at.filename != own)
-        if None in helpers or not all(map(syntax.node_of, places)):
+        if None in helpers or not all(map(syntax.statements_around, places)):
             return None
         return "\n".join(
             [
@@ -125,8 +135,9 @@ class CellSubject(Subject):
         """The body's Python runs once, unless nobody could tell."""
         return self._is_unseen or not self.retyping(remedy)
 
-    def retraced(self, changes: Sequence[Respec]) -> Program:
+    def retraced(self, changes: Sequence[Respec], recompile: Recompile) -> Program:
         _, cell = self._signature.changed(specs_in(changes))
+        cell = replace(cell, body=replace(cell.body, code=recompile(cell.body.code)))
         return self._replanner.remembered.traced(cell, self._replanner.sizes)[1]
 
     def fix(self, remedy: Remedy) -> str:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from shardbook.analysis import findings
 from shardbook.analysis.findings import RULES
+from shardbook.engine.trace.program import Program
 from shardbook.engine.trials.subject import Subject
-from shardbook.model.changes import Change, Figures, Remedy, Tried
+from shardbook.model.changes import Change, Checkpoint, Figures, Remedy, Tried
 from shardbook.model.omissions import problem_of
 from shardbook.model.record import Finding, Record
 
@@ -57,7 +58,8 @@ def _helps(finding: Finding, trial: _Trial) -> bool:
 
 
 def _target_of(change: Change) -> tuple[object, ...]:
-    return tuple(getattr(change, key, None) for key in ("role", "name", "at"))
+    keys = (getattr(change, key, None) for key in ("role", "name", "at"))
+    return isinstance(change, Checkpoint), *keys
 
 
 def _extended(finding: Finding, trial: _Trial) -> list[Remedy]:
@@ -78,7 +80,8 @@ class _Trials:
         self.left = MOST_TRIALS
 
     def _trial(self, finding: Finding, remedy: Remedy) -> _Trial:
-        before, after = self._record, self._subject.plan(remedy)
+        before = self._record
+        after = self._subject.plan(remedy, like=before)
         if not after.compiled:
             raise ValueError("The compiler refused it.")
         # A plan cannot know what a ragged exchange sends. No remedy changes that.
@@ -123,7 +126,7 @@ class _Trials:
             return (
                 others
                 if finding.severity == "note"
-                else [replace(finding, message=message), *others]
+                else [replace(finding, message=message, fix=""), *others]
             )
         cured = [
             other
@@ -150,6 +153,16 @@ class _Trials:
 
 def is_pending(record: Record) -> bool:
     return any(finding.remedies for finding in record.findings)
+
+
+def may_need(record: Record, program: Program) -> bool:
+    """A plan may yet be priced for a target that it does not fit."""
+    return is_pending(record) or (not record.ran and program.is_light)
+
+
+def given_up(record: Record) -> Record:
+    """With no fix waiting to be tried."""
+    return replace(record, findings=tuple(replace(x, remedies=()) for x in record.findings))
 
 
 def tried(record: Record, subject: Subject, *, is_asked: bool = True) -> Record:

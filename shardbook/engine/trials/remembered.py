@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -24,14 +23,6 @@ from shardbook.model.units import some_of
 _IN_THE_NOTEBOOK = object()
 
 
-def _outline(program: Program) -> bytes:
-    steps = [
-        (site.primitive, [getattr(v.aval, "shape", None) for v in site.equation.outvars])
-        for site in program.sites.all
-    ]
-    return hashlib.sha256(repr(steps).encode()).digest()
-
-
 class RememberedCell:
     """It has shapes for arrays, and small Python values as they were. It keeps no large one, but
     looks it up again, and checks that the cell is still the same program."""
@@ -41,7 +32,7 @@ class RememberedCell:
         for leaf in bound.variables.skeleton.kept:
             python[leaf.variable].append(leaf.value)
         self._large = [name for name, values in python.items() if not reachable.is_light(values)]
-        self._outline = _outline(program) if self._large else b""
+        self._outline = program.outline if self._large else b""
 
         def small_only(leaf: Leaf) -> Any:
             is_large = leaf.variable in self._large and not trees.is_scalar(leaf.value)
@@ -78,7 +69,7 @@ class RememberedCell:
                 f"Tracing the cell again could advance {advanced[0]}, an iterator.\n"
                 "Take its next value in an earlier cell."
             )
-        if self._large and _outline(bound.traced_again()[0]) != self._outline:
+        if self._large and bound.traced_again()[0].outline != self._outline:
             raise ShardbookError(
                 f"{some_of(self._large)} changed since the cell ran.\nRun the cell again."
             )

@@ -15,12 +15,14 @@ from jax.sharding import Mesh
 from shardbook.engine import pipeline
 from shardbook.engine.execute.options import Options
 from shardbook.engine.interop import versions
+from shardbook.engine.reflect.recompiling import Recompile
 from shardbook.engine.trace.functions import as_shapes, trace_function
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trials import edits
+from shardbook.engine.trials.checkpoints import checkpointing
 from shardbook.engine.trials.reshards import resharding
 from shardbook.engine.trials.wording import Wording
-from shardbook.model.changes import Change, Constrain, Remedy, Respec
+from shardbook.model.changes import Change, Checkpoint, Constrain, Remedy, Respec
 from shardbook.model.record import Record
 
 
@@ -30,10 +32,11 @@ class Subject(ABC):
         self._options = replace(options, plan=True, previews=False, activations=False)
 
     def retyping(self, changes: Sequence[Change]) -> list[Change]:
-        """On Explicit axes a spec is part of a type, so the Python must be traced for it."""
+        """Those for which the Python must be traced. On Explicit axes a spec is part of a type."""
         is_typed = self.program.mesh and self.program.mesh.explicit_axes
         inputs = [c for c in changes if is_typed and isinstance(c, Respec) and c.role == "input"]
-        return [*inputs, *(c for c in changes if isinstance(c, Constrain) and c.retypes)]
+        reshards = [c for c in changes if isinstance(c, Constrain) and c.retypes]
+        return [*inputs, *reshards, *(c for c in changes if isinstance(c, Checkpoint))]
 
     def allows(self, remedy: Remedy) -> bool:
         """Whether the user could make these changes and get the same results."""
@@ -43,7 +46,7 @@ class Subject(ABC):
         return True
 
     @abstractmethod
-    def retraced(self, changes: Sequence[Respec]) -> Program:
+    def retraced(self, changes: Sequence[Respec], recompile: Recompile) -> Program:
         """From the user's Python, with these inputs changed."""
 
     def fix(self, remedy: Remedy) -> str:
@@ -52,13 +55,26 @@ class Subject(ABC):
     def fixed_cell(self, remedy: Remedy) -> str | None:
         return None
 
-    def plan(self, changes: Sequence[Change]) -> Record:
+    def _traced_for(self, changes: Sequence[Change]) -> Program:
+        layers = [change for change in changes if isinstance(change, Checkpoint)]
+        with checkpointing(layers, wraps=False) as recompile:
+            if layers and self.retraced([], recompile).outline != self.program.outline:
+                raise ValueError("The program has changed since it was planned.")
+        with (
+            resharding(self.program, [c for c in changes if isinstance(c, Constrain)]),
+            checkpointing(layers) as recompile,
+        ):
+            return self.retraced([c for c in changes if isinstance(c, Respec)], recompile)
+
+    def plan(self, changes: Sequence[Change], like: Record) -> Record:
+        """Priced for the same target as ``like``, which may have been given another since."""
         with pipeline.engaged():
             typed = self.retyping(changes)
-            with resharding(self.program, [c for c in typed if isinstance(c, Constrain)]):
-                inputs = [change for change in typed if isinstance(change, Respec)]
-                program = self.retraced(inputs) if typed else self.program
-            return pipeline.run(edits.changed(program, changes), self._options).record
+            program = self._traced_for(typed) if typed else self.program
+            record = pipeline.run(edits.changed(program, changes), self._options).record
+        if record.compiled and like.estimate:
+            return pipeline.on_other_hardware(record, like.estimate.target)
+        return record
 
 
 class FunctionSubject(Subject):
@@ -76,10 +92,11 @@ class FunctionSubject(Subject):
         mesh = next((name for name in names if not name.startswith("_")), "mesh")
         wording = Wording(program, mesh, has_mesh=has_mesh)
         super().__init__(replace(program, sets_mesh=has_mesh), options, wording)
-        is_typed = program.mesh and program.mesh.explicit_axes
-        self._call = (function, *as_shapes(args, kwargs)) if is_typed else None
+        may_checkpoint = not options.runs and any(site.backward for site in program.sites.all)
+        may_retrace = may_checkpoint or (program.mesh and program.mesh.explicit_axes)
+        self._call = (function, *as_shapes(args, kwargs)) if may_retrace else None
 
-    def retraced(self, changes: Sequence[Respec]) -> Program:
+    def retraced(self, changes: Sequence[Respec], recompile: Recompile) -> Program:
         assert self._call
         old = self.program
         shardings = {change.name: edits.sharding_for(old, change.spec) for change in changes}

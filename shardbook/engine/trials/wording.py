@@ -15,7 +15,17 @@ from shardbook.engine.reflect import syntax
 from shardbook.engine.reflect.syntax import Edit
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trace.vmaps import written_vmap
-from shardbook.model.changes import Constrain, Donate, PassIn, PerBlock, Remedy, Respec, spmd_axes
+from shardbook.engine.trials import checkpoints
+from shardbook.model.changes import (
+    Checkpoint,
+    Constrain,
+    Donate,
+    PassIn,
+    PerBlock,
+    Remedy,
+    Respec,
+    spmd_axes,
+)
 from shardbook.model.layout import Spec
 from shardbook.model.notation import is_assignable, spec_as_python, variable_of
 from shardbook.model.source import Expression
@@ -39,10 +49,10 @@ def _listed(names: Sequence[str]) -> str:
 
 def _rewritten(at: Expression, edits: dict[str, list[Edit]]) -> str:
     """Its statement. Empty without the source."""
-    node = syntax.node_of(at)
-    if not node:
+    if not syntax.statements_around(at):
         return ""
-    lines = syntax.lines_around(Expression(at.filename, syntax.span_of(node)))
+    node = syntax.node_of(at)
+    lines = syntax.lines_around(Expression(at.filename, syntax.span_of(node)) if node else at)
     return textwrap.dedent(syntax.edited(at.filename, edits[at.filename], *lines))
 
 
@@ -103,6 +113,10 @@ class Wording:
         inner = [(c.at, c) for c in remedy if isinstance(c, Inner) and c.at]
         for at, change in sorted(inner, key=lambda pair: pair[0].span[:2], reverse=True):
             found[at.filename] += self._edits(change)
+        for layer in (change for change in remedy if isinstance(change, Checkpoint)):
+            span, (opening, closing) = layer.at.span, checkpoints.wrapper(layer)
+            found[layer.at.filename].insert(0, Edit(span[:2] * 2, opening))
+            found[layer.at.filename].append(Edit(span[2:] * 2, closing))
         for call, axes in spmd_axes(remedy).items():
             if made := written_vmap(call):
                 last = max([*made.args, *(x.value for x in made.keywords)], key=syntax.span_of)
@@ -135,6 +149,9 @@ class Wording:
             else:
                 action = f"Constrain {name or 'the result'}"
             yield with_code(f"{action} on {where}{proviso}:", code)
+        for at in (change.at for change in remedy if isinstance(change, Checkpoint)):
+            sentence = f"Recompute the layer in the backward pass, on {self._where(at)}:"
+            yield with_code(sentence, _rewritten(at, edits))
         for call in spmd_axes(remedy):
             sentence = f"Say how the vmap on {self._where(call)} is split:"
             yield with_code(sentence, _rewritten(call, edits))

@@ -1,0 +1,129 @@
+"""Changes inside a program that might shrink what it holds at the peak."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from shardbook.analysis.findings.replicas import ways_to_split
+from shardbook.engine.interop import internals, versions
+from shardbook.engine.read.causes.constraints import constrain, place_for
+from shardbook.engine.read.propagation import Propagation
+from shardbook.engine.reflect import code_files, syntax
+from shardbook.engine.trace.program import Program
+from shardbook.engine.trace.sites import Site
+from shardbook.model.changes import Checkpoint, Remedy
+from shardbook.model.layout import axes_in
+from shardbook.model.observations import ForcedMove, Shrinkable, UndoneCheckpoints
+from shardbook.model.record import Buffer, Record
+from shardbook.model.source import Expression
+
+_MOST_LOOKED_AT = 8
+_MOST_WAYS = 2
+_LINEN = os.path.join("flax", "linen", "module.py")
+
+
+def _differentiated(site: Site) -> list[tuple[Site, Expression]]:
+    """The user's expressions around it that are inside ``grad``, outermost first."""
+    found: list[tuple[Site, Expression]] = []
+    for outer in site.lineage():
+        for code, offset in internals.frames(outer.equation):
+            if internals.is_differentiation(code):
+                return found[::-1]
+            if code.co_filename.endswith(_LINEN):
+                found.clear()  # JAX's own checkpoint in a module would break its init.
+            elif not code_files.is_framework(code.co_filename):
+                found.append((outer, syntax.expression_at(code, offset)))
+    return []
+
+
+def _checkpoint(program: Program, site: Site) -> Checkpoint | None:
+    """Of the layer: the outermost code around the site that runs more than once."""
+    for outer, at in _differentiated(site):
+        if not (node := syntax.node_of(at)):
+            continue
+        is_scan = outer.primitive == "scan" and [at] == outer.calls[:1]
+        if is_scan and isinstance(node, ast.Call) and ast.unparse(node.func).endswith("scan"):
+            for body in [*node.args, *(x.value for x in node.keywords if x.arg == "f")][:1]:
+                return Checkpoint(Expression(at.filename, syntax.span_of(body), at.source), True)
+        forward = [run for run in program.expressions.runs(at) if not run[0].backward]
+        if syntax.is_in_a_loop(at) or forward[1:]:
+            return Checkpoint(syntax.widened(at))
+    return None
+
+
+def _undoes_checkpoints(record: Record) -> bool:
+    return versions.CPU_UNDOES_UNROLLED_CHECKPOINTS and record.mesh.platform == "cpu"
+
+
+def undone_checkpoints(program: Program, record: Record) -> Iterator[UndoneCheckpoints]:
+    """Only a loop's iterations keep them apart."""
+    if _undoes_checkpoints(record):
+        sites = (x for x in program.sites.all if internals.recomputes(x.equation))
+        loops = Counter(
+            next((s for s in x.lineage() if s.primitive == "scan"), None) for x in sites
+        )
+        if any(loop is None or count > 1 for loop, count in loops.items()):
+            yield UndoneCheckpoints()
+
+
+def _checkpoints(program: Program, record: Record, sites: Sequence[Site]) -> Iterator[Remedy]:
+    one_for_each_line = {site.stack: site for site in sites}.values()
+    found = dict.fromkeys(_checkpoint(program, site) for site in one_for_each_line)
+    # A trial would wrongly say that these do not help.
+    if layers := tuple(
+        x for x in found if x and (x.is_function or not _undoes_checkpoints(record))
+    ):
+        yield layers
+
+
+def _constraints(
+    program: Program, record: Record, propagation: Propagation, site: Site
+) -> Iterator[Remedy]:
+    """That split its result over the axes along which it is copied."""
+    results = site.equation.outvars
+    if site.is_manual or site.backward or record.mesh.explicit or len(results) != 1:
+        return
+    if not (place := place_for(program, site, results[0])):
+        return
+    at, value = place
+    for layout in propagation.layouts_of(*propagation.origin(value))[:1]:
+        used = axes_in(layout.spec)
+        unused = [axis for axis, size in record.mesh.shape.items() if size > 1 and axis not in used]
+        ways = ways_to_split(layout, unused, record.mesh) if layout.spec is not None else []
+        yield from ((constrain(program, at, spec),) for spec in ways)
+
+
+def _not_gathering(record: Record, buffers: Sequence[Buffer]) -> Iterator[Remedy]:
+    gathered = {(buffer.name, buffer.source) for buffer in buffers}
+    for move in record.observed(ForcedMove):
+        collective = record.collectives[move.number]
+        yield from move.remedies if (collective.name, collective.source) in gathered else ()
+
+
+def shrinkable(program: Program, record: Record, propagation: Propagation) -> Iterator[Shrinkable]:
+    peak = (record.memory.narrowed or record.memory).peak if record.memory else ()
+
+    def held(category: str) -> list[Buffer]:
+        return [buffer for buffer in peak if buffer.category == category]
+
+    def makers(category: str) -> list[Site]:
+        numbers = dict.fromkeys(x.site for x in held(category) if x.site is not None)
+        return [program.sites.all[number] for number in numbers]
+
+    def splitting(category: str) -> Iterator[Remedy]:
+        for site in makers(category)[:_MOST_LOOKED_AT]:
+            yield from _constraints(program, record, propagation, site)
+
+    saved = _checkpoints(program, record, makers("saved"))
+    found = {
+        "saved": itertools.chain(saved, splitting("saved")),
+        "gathered": _not_gathering(record, held("gathered")[:_MOST_LOOKED_AT]),
+        "temporary": splitting("temporary"),
+    }
+    for category, remedies in found.items():
+        if first := tuple(itertools.islice(remedies, _MOST_WAYS)):
+            yield Shrinkable(category=category, remedies=first)
