@@ -63,6 +63,8 @@ RAGGED_DOT = "ragged_dot_general"
 CONSTRAINT, RESHARD = "sharding_constraint", "reshard"
 PLACING = frozenset({CONSTRAINT, RESHARD, "mesh_cast", "device_put"})
 """They only say where a value lives."""
+REF_ENDS = frozenset({"new_ref", "freeze"})
+REF_ACCESSES = frozenset({"get", "swap", "addupdate"})
 IDENTITIES = frozenset({"stop_gradient", "copy", "copy_p", "name", "device_put"})
 """They leave no instruction of their own."""
 CASTS = frozenset(
@@ -185,6 +187,22 @@ def with_scope(equation: Equation, scope: str) -> Equation:
 
 def is_transposed(equation: Equation) -> bool:
     return "transpose(" in scopes_of(equation)
+
+
+def ref_dimensions(equation: Equation) -> list[int | None] | None:
+    """For each dimension that is read or written: the ``Ref``'s that it is all of, if any."""
+    ref, *rest = (atom.aval for atom in equation.invars)
+    dims: list[int | None] = list(range(ref.ndim))
+    for indexer in equation.params["tree"].unflatten(rest[equation.primitive.name != "get" :]):
+        if not hasattr(indexer, "indices"):
+            return None
+        picked = [n for n, index in enumerate(indexer.indices) if not hasattr(index, "stride")]
+        each = enumerate(zip(dims, indexer.indices, indexer.shape))
+        dims = [dim if x.size == size else None for n, (dim, x, size) in each if n not in picked]
+        # As in NumPy, index arrays that stand apart give the first dimensions.
+        at = picked[0] if picked and picked[-1] - picked[0] < len(picked) else 0
+        dims[at:at] = [None] * len(indexer.int_indexer_shape)
+    return dims
 
 
 def recomputes(equation: Equation) -> bool:

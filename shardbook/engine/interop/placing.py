@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import jax
@@ -21,6 +21,23 @@ def moved(sharding: Sharding | None, value: Array) -> Array:
     if isinstance(value, jax.ShapeDtypeStruct):
         return value.update(sharding=sharding)
     return jax.device_put(value, sharding)
+
+
+@contextmanager
+def placed(sharding: Sharding | None, value: Array, *, is_traced: bool) -> Iterator[Array]:
+    """A ``Ref`` cannot move. If it is elsewhere, a copy stands in, and is written back."""
+    if isinstance(value, jax.core.Tracer) or not isinstance(value, jax.Ref):
+        yield moved(sharding, value)
+    elif is_traced or value.sharding.is_equivalent_to(sharding, len(value.shape)):
+        yield value
+    else:
+        with versions.on_devices_of(value):
+            array = value[...]
+        copy = jax.new_ref(jax.device_put(array, sharding))
+        yield copy
+        array = jax.device_put(jax.ref.freeze(copy), value.sharding)
+        with versions.on_devices_of(value):
+            value[...] = array
 
 
 class Placing:

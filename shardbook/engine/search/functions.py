@@ -111,13 +111,11 @@ class SearchedFunction(Searched):
         given = _concrete(mesh) if mesh else layouts.mesh_behind(kept.values())
         self.call = self._first_trace(given, own_mesh or notebooks_mesh)
         self.program = self.call.program
-        if any(item.ref is not None for item in self.program.outputs):
-            raise ShardbookError(
-                "search cannot place a Ref.\nPass its array, and return the new value."
-            )
         self.fixed = {v: ((),) * v.aval.ndim for v in self.program.constants}
         for variable, item in zip(self.program.input_variables, self.program.inputs):
-            if item.name in kept:
+            if item.name not in shardings and item.donated:
+                self.fixed[variable] = ((),) * variable.aval.ndim  # A Ref that it closes over.
+            elif item.name in kept:
                 self.fixed[variable] = self._kept_spec(
                     item.name, kept[item.name], variable.aval.ndim
                 )
@@ -171,7 +169,7 @@ class SearchedFunction(Searched):
         kwargs: Mapping[str, Any],
         shardings: Mapping[str, Sharding] | None = None,
     ) -> Call:
-        return trace_call(self.function, args, kwargs, shardings or {})
+        return trace_call(self.function, args, kwargs, shardings or {}, reads_refs=False)
 
     def _under(self, mesh: Mesh | None) -> Call:
         """On Auto axes if it can be, since only those take constraints."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +13,12 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from shardbook.engine import pipeline
 from shardbook.engine.interop import layouts, trees, versions
-from shardbook.engine.interop.aliases import PyTree
-from shardbook.engine.interop.placing import Placing, PlacingJit, moved
+from shardbook.engine.interop.aliases import Array, PyTree
+from shardbook.engine.interop.placing import Placing, PlacingJit, placed
 from shardbook.engine.interop.trees import Split
 from shardbook.engine.search.functions import Function, SearchedFunction, bare
 from shardbook.engine.trace.functions import Call, by_name
+from shardbook.engine.trace.program import Program
 from shardbook.engine.trials import edits
 from shardbook.model.changes import Pin, Respec
 from shardbook.model.errors import ShardbookError
@@ -43,6 +45,28 @@ def _homes(results: Split, arguments: Mapping[str, PyTree]) -> dict[int, Any]:
     return homes
 
 
+def _refs(program: Program) -> dict[str, Array]:
+    return {item.name: item.ref for item in program.outputs if item.ref is not None}
+
+
+def _runner(program: Program) -> Function:
+    """It takes ``Ref``s where the program has their values, and updates them in place."""
+    jitted, refs = program.jitted(program.jaxpr), _refs(program)
+    if not refs:
+        return jitted
+    returned = program.outputs[: -len(refs)]
+
+    def run(*values: Array) -> list[Array]:
+        given = dict(zip((item.name for item in program.inputs), values))
+        outputs = jitted(*(x[...] if name in refs else x for name, x in given.items()))
+        for name, array in zip(refs, outputs[len(returned) :]):
+            given[name][...] = array
+        return outputs[: len(returned)]
+
+    donated = [n for n, x in enumerate(program.inputs) if x.donated and x.name not in refs]
+    return jax.jit(run, out_shardings=[x.sharding for x in returned], donate_argnums=donated)
+
+
 class LaidOut:
     def __init__(self, searched: SearchedFunction, proposal: Proposal) -> None:
         self.searched, self.proposal = searched, proposal
@@ -63,9 +87,7 @@ class LaidOut:
 
     @property
     def _by_leaf(self) -> dict[str, NamedSharding]:
-        return {
-            x.name: self._sharding("input", x.name) for x in self.searched.call.arguments.traced
-        }
+        return {x.name: self._sharding("input", x.name) for x in self.searched.program.inputs}
 
     @property
     def in_shardings(self) -> tuple[PyTree, ...]:
@@ -83,6 +105,7 @@ class LaidOut:
             all(leaf.variable in self.static for leaf in arguments.skeleton.kept)
             and all(_is_hashable(self.arguments[name]) for name in self.static)
             and not results.skeleton.kept
+            and not _refs(self.searched.program)
             and len(results.skeleton.roots) == 1
         )
 
@@ -121,12 +144,12 @@ class LaidOut:
             return next(iter(results.skeleton.fill(outputs).values()))
 
         named = dict(zip(self.arguments, self.in_shardings))
-        placed: dict[str, Any] = {
+        ends: dict[str, Any] = {
             "in_shardings": tuple(x for name, x in named.items() if name not in self.static)
         }
         jitted = jax.jit(
             functools.update_wrapper(call, searched.function, updated=()),
-            **({} if searched.kwargs else placed),
+            **({} if searched.kwargs else ends),
             out_shardings=next(iter(self._shardings("output", searched.call.results).values())),
             static_argnums=self.positions(self.static),
             static_argnames=self.static,
@@ -148,10 +171,15 @@ class LaidOut:
             key = skeleton.outline(), types, [leaf.value for leaf in skeleton.kept]
             if not known or known[0][0] != key:
                 traced = self._traced(args, kwargs)
-                known[:] = [(key, traced, traced.program.jitted(traced.program.jaxpr))]
+                known[:] = [(key, traced, _runner(traced.program))]
             _, (program, _, results), jitted = known[0]
-            pairs = zip(found, program.inputs)
-            outputs = jitted(*(moved(item.sharding, x.value) for x, item in pairs))
+            values = _refs(program) | {leaf.name: leaf.value for leaf in found}
+            is_traced = any(isinstance(leaf.value, jax.core.Tracer) for leaf in found)
+            with ExitStack() as stack:
+                each = (
+                    placed(x.sharding, values[x.name], is_traced=is_traced) for x in program.inputs
+                )
+                outputs = jitted(*map(stack.enter_context, each))
             filled = results.skeleton.fill(outputs, [None] * len(outputs), _homes(results, given))
             return next(iter(filled.values()))
 

@@ -144,9 +144,36 @@ class Steps:
             return self._branches(equation, given, site, scope)
         if name == "shard_map":
             return self._mapped(equation, given, site, scope), []
+        if name in internals.REF_ENDS:
+            return given, []
+        if (
+            name in internals.REF_ACCESSES
+            and (dims := internals.ref_dimensions(equation)) is not None
+        ):
+            return self._access(equation, dims, given, site, scope), []
         if len(bodies) == 1 and len(bodies[0].invars) == len(given):
             return self._body(bodies[0], given, _Scope(site, scope.count, scope.is_manual))
         return self._primitive(equation, given, site, scope) if equation.outvars else [], []
+
+    def _access(
+        self,
+        equation: Equation,
+        dims: list[int | None],
+        given: list[Node],
+        site: Site | None,
+        scope: _Scope,
+    ) -> list[Node]:
+        """A ``Ref`` is one array throughout, and what goes in or out is split as it is."""
+        ref, count = given[0], scope.count
+        indices = tuple(dims.index(dim) if dim in dims else None for dim in range(len(ref.shape)))
+        if equation.primitive.name != "get":
+            self.all.append(Step("copy", [_in_order(given[1])], [(ref, indices)], count, site))
+        if dims == list(range(len(ref.shape))):
+            return [ref] * len(equation.outvars)
+        results = [self._node(atom, is_data=True, is_view=True) for atom in equation.outvars]
+        if equation.primitive.name == "get":
+            self.all.append(Step("copy", [(ref, indices)], [_in_order(*results)], count, site))
+        return results
 
     def _loop(
         self, equation: Equation, given: list[Node], site: Site | None, scope: _Scope

@@ -176,6 +176,8 @@ def trace_call(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     shardings: Mapping[str, Sharding] = MappingProxyType({}),
+    *,
+    reads_refs: bool = True,
 ) -> Call:
     title = getattr(function, "__name__", type(function).__name__)
     given = by_name(function, args, kwargs)
@@ -210,7 +212,8 @@ def trace_call(
     def constant(value: Array) -> Input:
         if not layouts.is_ref(value):
             return Input.constant(value, reached.name_of(value) if value.ndim else "")
-        return Input(next(captured), value, own_sharding(value))
+        name = next(captured)
+        return Input(name, value, shardings.get(name) or own_sharding(value), unread=not reads_refs)
 
     captured = (f"captured[{number}]" for number in itertools.count())
     known = next(

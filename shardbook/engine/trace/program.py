@@ -39,6 +39,8 @@ class Input:
     """A constant of the program, not an argument."""
     declared: bool = False
     """Whether the function's own ``in_shardings`` place it."""
+    unread: bool = False
+    """A ``Ref`` whose shape is enough."""
 
     @property
     def format(self) -> Any:
@@ -240,7 +242,7 @@ def _with_refs_by_value(
     inputs, outputs = list(inputs), list(outputs)
     for number in refs:
         item, ref = inputs[number], inputs[number].value
-        if isinstance(ref, jax.ShapeDtypeStruct):
+        if item.unread or isinstance(ref, jax.ShapeDtypeStruct):
             value = jax.ShapeDtypeStruct(ref.shape, ref.dtype, sharding=ref.sharding)
         else:
             with versions.on_devices_of(ref):
