@@ -44,7 +44,9 @@ class _Trial(NamedTuple):
 
 
 def _is_among(finding: Finding, others: tuple[Finding, ...]) -> bool:
-    return any((other.code, other.name) == (finding.code, finding.name) for other in others)
+    # It is named after the largest buffer, which a change may leave second.
+    has_any_name = finding.code == "does-not-fit"
+    return any(x.code == finding.code and (has_any_name or x.name == finding.name) for x in others)
 
 
 def _helps(finding: Finding, trial: _Trial) -> bool:

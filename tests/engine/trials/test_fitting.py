@@ -125,6 +125,17 @@ def test_a_fix_that_is_not_enough_says_so(bare_nb):
     assert "does not end it" in finding.message
 
 
+def test_it_is_the_same_finding_when_another_array_becomes_the_largest(bare_nb):
+    bare_nb.run(
+        SETUP,
+        "f = lambda t, u: t[:, 0].sum() + u[:, 0].sum()",
+        "args = shaped((2**18, 2**18), 'd'), shaped((2**18, 5 * 2**16), 'd', 'm')",
+    )
+    finding = misfit(planned(bare_nb).try_fixes())
+    assert finding.tried["memory"] == pytest.approx([(64 + 40) * GIB, (32 + 40) * GIB], rel=0.01)
+    assert "does not end it" in finding.message
+
+
 def test_advice_that_did_not_help_is_withdrawn(bare_nb):
     source = LAYERS["scan"].replace("scan(layer", "scan(jax.checkpoint(layer)")
     bare_nb.run(SETUP, "stacked = shaped((1024, 256, 256))", source)
