@@ -72,7 +72,9 @@ def plain_memory(nb):
     return stats.argument_size_in_bytes + stats.output_size_in_bytes + stats.temp_size_in_bytes
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    "name", [x if x == "scan" else pytest.param(x, marks=pytest.mark.slow) for x in LAYERS]
+)
 def test_a_checkpoint_is_tried(bare_nb, name):
     bare_nb.run(SETUP, LAYERS[name])
     waiting, held = planned(bare_nb), plain_memory(bare_nb)
