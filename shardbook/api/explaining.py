@@ -30,6 +30,8 @@ from shardbook.model.record import Record
 from shardbook.views.pages.comparison import comparison_document
 from shardbook.views.widgets import output
 
+_MOST_BYTES_KEPT = 16 * 2**20
+
 
 def explain(
     fn: Callable[..., Any] | Lowered | Compiled,
@@ -107,7 +109,7 @@ def explain(
     with attempting("the previews", missing):
         previews.keep(report._readers if output.is_notebook() else {})
     with attempting("What if", missing):
-        if output.is_notebook() and program.mesh and program.is_light:
+        if output.is_notebook() and program.mesh and program.constant_bytes <= _MOST_BYTES_KEPT:
             report._what_if = partial(_what_if, subject(), (fn, *as_shapes(args, kwargs or {})))
     output.warn_of(missing)
     return report

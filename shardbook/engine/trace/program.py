@@ -23,8 +23,6 @@ from shardbook.engine.trace.expressions import Expressions
 from shardbook.engine.trace.sites import Attribution, Site, Sites
 from shardbook.engine.trace.vmaps import Vmaps
 
-_MOST_BYTES_KEPT = 16 * 2**20
-
 
 @dataclass
 class Input:
@@ -160,11 +158,11 @@ class Program:
         ]
         return hashlib.sha256(repr(steps).encode()).digest()
 
-    @property
-    def is_light(self) -> bool:
-        """Whether it may be kept, along with whatever it closes over."""
+    @cached_property
+    def constant_bytes(self) -> int:
+        """What it closes over, and so what keeping it would keep."""
         constants = [*self.constants.values(), *jaxprs.constants(self.jaxpr)]
-        return sum(getattr(constant, "nbytes", 0) for constant in constants) <= _MOST_BYTES_KEPT
+        return sum(getattr(constant, "nbytes", 0) for constant in constants)
 
     @property
     def has_shows(self) -> bool:

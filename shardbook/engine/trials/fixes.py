@@ -18,6 +18,8 @@ MOST_TRIALS = 4
 _PARTIAL_GAIN = 0.25
 """What a fix must save of a figure, if the finding is still there afterwards."""
 _TRADE_OFF = 1.1
+_MOST_BYTES_IDLE = 2**20
+"""Of constants, in a program that is kept while no fix waits."""
 
 
 class _Trial(NamedTuple):
@@ -159,7 +161,7 @@ def is_pending(record: Record) -> bool:
 
 def may_need(record: Record, program: Program) -> bool:
     """A plan may yet be priced for a target that it does not fit."""
-    return is_pending(record) or (not record.ran and program.is_light)
+    return is_pending(record) or (not record.ran and program.constant_bytes <= _MOST_BYTES_IDLE)
 
 
 def given_up(record: Record) -> Record:

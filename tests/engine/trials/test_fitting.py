@@ -1,5 +1,8 @@
 """Each remedy for a program that does not fit is tried, and gives the figures that were shown."""
 
+import gc
+import tracemalloc
+
 import jax
 import pytest
 from support import code_in, counting_compilations, with_fix
@@ -197,3 +200,24 @@ args = [shaped((2**18, 2**15), ('d', 'm'))]"""
     assert (
         finding.tried["memory"][0] > 16 * GIB > plain_memory(bare_nb) == finding.tried["memory"][1]
     )
+
+
+def test_a_plan_with_no_fix_waiting_keeps_no_copy_of_a_large_constant(bare_nb):
+    bare_nb.run("%mesh d=8", "x, table = np.ones((8, 1536), 'f'), np.ones((1536, 2048), 'f')")
+    cell = "%%shard_jit x[d] --plan --ignore replicated\ny = x @ table + {}"
+
+    def held():
+        jax.clear_caches()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        # More than the cache of compiled programs has room for.
+        reports = [bare_nb.report(cell.format(n)) for n in range(4)]
+        assert all(report.findings == [] for report in reports)
+        before = held()
+        reports.clear()
+        assert before - held() < 2**20
+    finally:
+        tracemalloc.stop()
