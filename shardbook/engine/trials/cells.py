@@ -90,15 +90,16 @@ class Replanner:
     def whole_cell(self, line: str, wording: Wording, remedy: Remedy) -> str | None:
         """None if a change is in code that the cell cannot redefine."""
         own, edits = self.body.filename, wording.edits(remedy)
-        places = [c.at for c in remedy if isinstance(c, Constrain | PerBlock | Checkpoint) and c.at]
+        places = [c.at for c in remedy if isinstance(c, Constrain | PerBlock) and c.at]
         places += spmd_axes(remedy)
-        helpers = dict.fromkeys(self._helper(at) for at in places if at.filename != own)
-        if None in helpers or not all(map(syntax.statements_around, places)):
+        layers = [change.at for change in remedy if isinstance(change, Checkpoint)]
+        helpers = dict.fromkeys(self._helper(at) for at in places + layers if at.filename != own)
+        if None in helpers or not all(map(syntax.node_of, places)):
             return None
         return "\n".join(
             [
                 line,
-                *(["import jax"] if places and not self._has_jax else []),
+                *(["import jax"] if (places or layers) and not self._has_jax else []),
                 *(syntax.edited(x[0], edits[x[0]], *x[1:]) + "\n" for x in filter(None, helpers)),
                 syntax.edited(own, edits[own], 2),
             ]

@@ -47,13 +47,15 @@ def _listed(names: Sequence[str]) -> str:
     return some_of(patterns if len(names) > _MOST_NAMED else names, _MOST_NAMED)
 
 
+def _statement(at: Expression, edits: dict[str, list[Edit]]) -> str:
+    lines = syntax.lines_around(at)
+    return textwrap.dedent(syntax.edited(at.filename, edits[at.filename], *lines))
+
+
 def _rewritten(at: Expression, edits: dict[str, list[Edit]]) -> str:
     """Its statement. Empty without the source."""
-    if not syntax.statements_around(at):
-        return ""
     node = syntax.node_of(at)
-    lines = syntax.lines_around(Expression(at.filename, syntax.span_of(node)) if node else at)
-    return textwrap.dedent(syntax.edited(at.filename, edits[at.filename], *lines))
+    return _statement(Expression(at.filename, syntax.span_of(node)), edits) if node else ""
 
 
 class Wording:
@@ -151,7 +153,7 @@ class Wording:
             yield with_code(f"{action} on {where}{proviso}:", code)
         for at in (change.at for change in remedy if isinstance(change, Checkpoint)):
             sentence = f"Recompute the layer in the backward pass, on {self._where(at)}:"
-            yield with_code(sentence, _rewritten(at, edits))
+            yield with_code(sentence, _statement(at, edits))
         for call in spmd_axes(remedy):
             sentence = f"Say how the vmap on {self._where(call)} is split:"
             yield with_code(sentence, _rewritten(call, edits))
