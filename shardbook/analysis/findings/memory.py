@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 from shardbook.analysis import capacity
 from shardbook.analysis.findings.draft import Draft, placed
-from shardbook.analysis.findings.replicas import respecified, ways_to_split
+from shardbook.analysis.findings.replicas import respecified, unused_axes, ways_to_split
 from shardbook.model.changes import Donate, Remedy
-from shardbook.model.layout import axes_in
 from shardbook.model.notation import array_type, variable_of
 from shardbook.model.observations import Donations, Shrinkable, UndoneCheckpoints
 from shardbook.model.record import Buffer, Memory, Record
@@ -72,8 +71,7 @@ def _splitting(record: Record, largest: Buffer, nbytes: int) -> _Advice:
     inputs = placed(record.with_role("input"))
     ends = [*inputs, *placed(record.with_role("output"))]
     layout = next((layout for value, layout in ends if value.name == largest.name), None)
-    used = axes_in(layout.spec) if layout else []
-    unused = [axis for axis, size in record.mesh.shape.items() if size > 1 and axis not in used]
+    unused = unused_axes(layout.spec, record.mesh) if layout else []
     if not (layout and layout.spec is not None and unused):
         return _Advice(nbytes, f"Split {variable_of(largest.name)} over more chips.")
     specs = {

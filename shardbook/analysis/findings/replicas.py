@@ -31,6 +31,12 @@ def replicated(record: Record) -> Iterator[Draft]:
     yield from _outputs(record)
 
 
+def unused_axes(spec: Spec | None, mesh: MeshInfo) -> list[str]:
+    """Those along which an array with this spec is copied."""
+    used = axes_in(spec)
+    return [axis for axis, size in mesh.shape.items() if size > 1 and axis not in used]
+
+
 def ways_to_split(layout: Layout, axes: Sequence[str], mesh: MeshInfo) -> list[Spec]:
     """With these axes on one more dimension, the first that they divide first."""
     spec = layout.spec or ((),) * len(layout.shape)

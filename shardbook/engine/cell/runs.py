@@ -18,6 +18,7 @@ from shardbook.engine.execute.execution import Execution, execute
 from shardbook.engine.execute.options import Options
 from shardbook.engine.interop import internals, jaxprs, versions
 from shardbook.engine.interop.aliases import Array, Var
+from shardbook.engine.interop.placing import write_ref
 from shardbook.engine.reflect.rollback import Journal
 from shardbook.engine.trace.dataflow import Dataflow
 from shardbook.engine.trace.program import Output, Program
@@ -52,8 +53,7 @@ class CellRun:
             values = results.filled(execution.outputs, results.homes)
         for item, array in zip(execution.program.outputs, execution.outputs):
             if item.ref is not None:
-                with versions.on_devices_of(item.ref):
-                    item.ref[...] = jax.device_put(array, item.ref.sharding)
+                write_ref(item.ref, array)
         last = self.bound.cell.body.last
         shown = values.pop(LAST, values.get(last.id) if isinstance(last, ast.Name) else None)
         notebook.update(values)

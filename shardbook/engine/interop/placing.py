@@ -23,6 +23,16 @@ def moved(sharding: Sharding | None, value: Array) -> Array:
     return jax.device_put(value, sharding)
 
 
+def read_ref(ref: Array) -> Array:
+    with versions.on_devices_of(ref):
+        return ref[...]
+
+
+def write_ref(ref: Array, array: Array) -> None:
+    with versions.on_devices_of(ref):
+        ref[...] = jax.device_put(array, ref.sharding)
+
+
 @contextmanager
 def placed(sharding: Sharding | None, value: Array, *, is_traced: bool) -> Iterator[Array]:
     """A ``Ref`` cannot move. If it is elsewhere, a copy stands in, and is written back."""
@@ -31,13 +41,9 @@ def placed(sharding: Sharding | None, value: Array, *, is_traced: bool) -> Itera
     elif is_traced or value.sharding.is_equivalent_to(sharding, len(value.shape)):
         yield value
     else:
-        with versions.on_devices_of(value):
-            array = value[...]
-        copy = jax.new_ref(jax.device_put(array, sharding))
+        copy = jax.new_ref(jax.device_put(read_ref(value), sharding))
         yield copy
-        array = jax.device_put(jax.ref.freeze(copy), value.sharding)
-        with versions.on_devices_of(value):
-            value[...] = array
+        write_ref(value, jax.ref.freeze(copy))
 
 
 class Placing:

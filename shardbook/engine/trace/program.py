@@ -16,8 +16,9 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 from jax.sharding import Mesh, Sharding
 
-from shardbook.engine.interop import internals, jax_errors, jaxprs, layouts, versions
+from shardbook.engine.interop import internals, jax_errors, jaxprs, layouts
 from shardbook.engine.interop.aliases import Array, Jaxpr, Jitted, Var
+from shardbook.engine.interop.placing import read_ref
 from shardbook.engine.ops import taps
 from shardbook.engine.trace.expressions import Expressions
 from shardbook.engine.trace.sites import Attribution, Site, Sites
@@ -243,8 +244,7 @@ def _with_refs_by_value(
         if item.unread or isinstance(ref, jax.ShapeDtypeStruct):
             value = jax.ShapeDtypeStruct(ref.shape, ref.dtype, sharding=ref.sharding)
         else:
-            with versions.on_devices_of(ref):
-                value = ref[...]
+            value = read_ref(ref)
         inputs[number] = replace(item, value=value, donated=True)
         outputs.append(Output(item.name, item.sharding, ref=ref))
     constants = map(Input.constant, closed.consts)

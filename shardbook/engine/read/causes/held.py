@@ -8,7 +8,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from shardbook.analysis.findings.replicas import ways_to_split
+from shardbook.analysis.findings.replicas import unused_axes, ways_to_split
 from shardbook.engine.interop import internals, versions
 from shardbook.engine.read.causes.constraints import constrain, place_for
 from shardbook.engine.read.propagation import Propagation
@@ -16,7 +16,6 @@ from shardbook.engine.reflect import code_files, syntax
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trace.sites import Site
 from shardbook.model.changes import Checkpoint, Remedy
-from shardbook.model.layout import axes_in
 from shardbook.model.observations import ForcedMove, Shrinkable, UndoneCheckpoints
 from shardbook.model.record import Buffer, Record
 from shardbook.model.source import Expression
@@ -91,8 +90,7 @@ def _constraints(
         return
     at, value = place
     for layout in propagation.layouts_of(*propagation.origin(value))[:1]:
-        used = axes_in(layout.spec)
-        unused = [axis for axis, size in record.mesh.shape.items() if size > 1 and axis not in used]
+        unused = unused_axes(layout.spec, record.mesh)
         ways = ways_to_split(layout, unused, record.mesh) if layout.spec is not None else []
         yield from ((constrain(program, at, spec),) for spec in ways)
 
