@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import copy
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -42,7 +41,7 @@ def _inlined(scene: Scene, node: ast.expr, open_names: frozenset[str] = frozense
             value = syntax.value_of(name.id, scene.at) if is_due else None
             return _inlined(scene, value, open_names | {name.id}) if value else name
 
-    return Inliner().visit(copy.deepcopy(node))
+    return Inliner().visit(syntax.copy_of(node))
 
 
 def _is_traced(scene: Scene, *nodes: ast.expr | None) -> bool:
@@ -66,7 +65,7 @@ def _length(scene: Scene, start: ast.expr | None, stop: ast.expr | None) -> int 
                     return ast.Constant(values.setdefault(ast.dump(node), next(fresh)))
                 return self.generic_visit(node)
 
-        code = ast.unparse(Sampler().visit(copy.deepcopy(difference)))
+        code = ast.unparse(Sampler().visit(syntax.copy_of(difference)))
         traced = scene.traced(f"jax.numpy.empty({code})")
         return traced.types.size if traced else None
 

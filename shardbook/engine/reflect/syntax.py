@@ -236,6 +236,11 @@ def one_more_argument(call: ast.Call, text: str) -> Edit:
     return Edit((line, end - 1) * 2, text)
 
 
+def copy_of(node: ast.expr) -> ast.expr:
+    """``deepcopy`` would follow the links that IPython's tracebacks leave on shared nodes."""
+    return ast.parse(f"({ast.unparse(node)})", mode="eval").body
+
+
 def without_keyword(call: ast.Call, name: str) -> str:
     return ast.unparse(ast.Call(call.func, call.args, [x for x in call.keywords if x.arg != name]))
 

@@ -1,5 +1,8 @@
 """Python that wants the number of a device. Each fix is applied, and checked against NumPy."""
 
+import ast
+import threading
+
 import numpy as np
 import pytest
 from support import with_fix
@@ -60,6 +63,14 @@ def test_the_device_works_it_out(bare_nb, name):
 def test_no_fix_where_the_length_may_differ_or_the_meaning_would(bare_nb, body):
     text = refusal(bare_nb, HEAD + body)
     assert "must have the same shape" in text and "JAX traces it" not in text
+
+
+def test_what_a_traceback_hangs_on_the_syntax_trees_shared_nodes_is_not_copied(
+    bare_nb, monkeypatch
+):
+    shared = ast.parse("name").body[0].value.ctx
+    monkeypatch.setattr(shared, "parent", threading.Lock(), raising=False)
+    assert "JAX traces it" in refusal(bare_nb, HEAD + FIXED["a named start"][0])
 
 
 def test_a_branch_on_a_variable_that_holds_the_index(bare_nb):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import copy
 import itertools
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -45,7 +44,7 @@ def _swapped(sizes: ast.expr) -> bool:
 
 def _respelled(node: ast.AST) -> str:
     """A call of ``reshape`` with the rows before the steps. Empty for any other code."""
-    call = copy.deepcopy(node)
+    call = syntax.copy_of(node) if isinstance(node, ast.Call) else None
     if not isinstance(call, ast.Call) or syntax.name_called(call) != "reshape" or call.keywords:
         return ""
     given = call.args[1:] if syntax.is_call_of_jax(call) else call.args
