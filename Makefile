@@ -34,4 +34,5 @@ $(VENV)/ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python $(PINS) -e ".[$(EXTRAS)]"
+	$(BIN)/python -m compileall -q shardbook
 	touch $@
