@@ -49,6 +49,12 @@ _DUMP_OPTIONS = {
     "xla_dump_max_hlo_modules": -1,
     "xla_enable_dumping": True,
 }
+_UNOPTIMIZED = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+
+
+def unoptimized(program: Program) -> Program:
+    """For the CPU. No figure depends on the machine code, which is slow to optimize."""
+    return replace(program, compiler_options=_UNOPTIMIZED | program.compiler_options)
 
 
 @dataclass

@@ -10,7 +10,7 @@ from shardbook.analysis import ragged
 from shardbook.engine.execute import refusals, rewrites, targets
 from shardbook.engine.execute.absent import Absent
 from shardbook.engine.execute.backend import Backend, Local
-from shardbook.engine.execute.compiler import Binary, Compiled, Variant
+from shardbook.engine.execute.compiler import Binary, Compiled, Variant, unoptimized
 from shardbook.engine.execute.options import Options
 from shardbook.engine.execute.probes import Probe
 from shardbook.engine.interop import devices, kernels, layouts, versions
@@ -70,7 +70,7 @@ def _compile(execution: Execution, jaxpr: Jaxpr) -> Compiled | None:
     program, backend = execution.program, execution.backend
     if backend.info.platform == "cpu" and not execution.options.runs:
         refusals.require_kernels_per_device(program)
-        jaxpr = kernels.with_stand_ins(jaxpr)
+        program, jaxpr = unoptimized(program), kernels.with_stand_ins(jaxpr)
     with execution.options.progress(f"Compiling for {backend.name}"):
         compiled = backend.compile(program, jaxpr)
     if not isinstance(compiled, CompilerRefusal):

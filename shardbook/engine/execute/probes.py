@@ -6,7 +6,7 @@ import itertools
 import pickle
 from collections import defaultdict
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from shardbook.analysis.journeys import paired
 from shardbook.engine.execute import rewrites
-from shardbook.engine.execute.compiler import Variant
+from shardbook.engine.execute.compiler import Variant, unoptimized
 from shardbook.engine.execute.row_values import RowValues
 from shardbook.engine.interop import jaxprs, layouts, previews, versions
 from shardbook.engine.interop.aliases import Array, Equation, IrValue, LoweringContext
@@ -32,7 +32,6 @@ from shardbook.model.exchange import Exchange
 MOST_PREVIEWED = 128
 _BLOCKS = -1
 _MOST_ELEMENTS_IF_LIGHT = 2**25
-_UNOPTIMIZED = {"xla_backend_optimization_level": 0}
 
 
 @dataclass(frozen=True)
@@ -147,7 +146,7 @@ class Probe:
             )
         program = self._program
         if not results and not self.exchange_sites and _is_light(program):
-            program = replace(program, compiler_options=program.compiler_options | _UNOPTIMIZED)
+            program = unoptimized(program)
         variant = Variant.of(program, jaxprs.rewrite(jaxpr, _with_a_result), results=results)
         with closing(self._row_values):
             outputs = variant.compile(inspect=False).run(arguments)

@@ -20,9 +20,6 @@ from shardbook.model.layout import Spec
 from shardbook.model.record import Record
 from shardbook.model.search import Proposal
 
-# No figure depends on the machine code, which takes a third of the time to optimize.
-_NO_MACHINE_CODE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
-
 
 class Searched(ABC):
     """A function or a cell."""
@@ -56,9 +53,7 @@ def is_for(program: Program, target: Target) -> bool:
 
 def priced(program: Program, target: Target) -> Record:
     """By this machine's compiler: a target's own can take minutes for each layout."""
-    is_cpu = not program.mesh or program.mesh.devices.flat[0].platform == "cpu"
-    options = (_NO_MACHINE_CODE if is_cpu else {}) | program.compiler_options
-    program = replace(program, compiler_options=options, is_passing=True)
+    program = replace(program, is_passing=True)
     record = pipeline.run(program, Options(plan=True, previews=False)).record
     if not record.compiled:
         raise ShardbookError(next((x.message for x in record.findings), "The compiler refused it."))

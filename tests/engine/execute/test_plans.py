@@ -1,0 +1,26 @@
+import jax
+import jax.numpy as jnp
+from support import arange, put, shaped
+
+import shardbook
+
+
+def loss(w, x):
+    return jnp.sort(jax.nn.softmax(x @ w), axis=0)[:3].sum()
+
+
+def test_only_a_plan_skips_optimizing_the_machine_code_and_no_figure_shows_it(mesh, monkeypatch):
+    levels, compile = [], jax.stages.Lowered.compile
+
+    def watched(lowered, compiler_options=None):
+        levels.append((compiler_options or {}).get("xla_backend_optimization_level"))
+        return compile(lowered, compiler_options)
+
+    arrays = put(arange(24, 16), mesh, None, "y"), put(arange(40, 24), mesh, "x")
+    shapes = [shaped(mesh, x.shape, *x.sharding.spec, dtype=x.dtype) for x in arrays]
+    plain = jax.jit(loss).lower(*arrays).compile().memory_analysis()
+    monkeypatch.setattr(jax.stages.Lowered, "compile", watched)
+    plan, run = (shardbook.explain(loss, *x, trials=False) for x in (shapes, arrays))
+    assert levels[:2] == [0, None]
+    assert plan.memory.temporaries == run.memory.temporaries == plain.temp_size_in_bytes
+    assert plan.collectives == run.collectives != ()
