@@ -2,6 +2,7 @@ import gc
 import os
 from pathlib import Path
 
+import jax
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from support import Notebook
@@ -13,6 +14,8 @@ from shardbook.model import omissions
 
 @pytest.fixture(scope="session", autouse=True)
 def devices():
+    # Machine code alone. Notebooks and other processes keep the default that users have.
+    jax.config.update("jax_disable_most_optimizations", True)
     shardbook.setup()
 
 

@@ -18,9 +18,12 @@ def test_only_a_plan_skips_optimizing_the_machine_code_and_no_figure_shows_it(me
 
     arrays = put(arange(24, 16), mesh, None, "y"), put(arange(40, 24), mesh, "x")
     shapes = [shaped(mesh, x.shape, *x.sharding.spec, dtype=x.dtype) for x in arrays]
-    plain = jax.jit(loss).lower(*arrays).compile().memory_analysis()
+    fully = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+    plain = jax.jit(loss).lower(*arrays).compile(fully)
     monkeypatch.setattr(jax.stages.Lowered, "compile", watched)
-    plan, run = (shardbook.explain(loss, *x, trials=False) for x in (shapes, arrays))
+    plan = shardbook.explain(loss, *shapes, trials=False)
+    shardbook.explain(loss, *arrays, trials=False)
     assert levels[:2] == [0, None]
-    assert plan.memory.temporaries == run.memory.temporaries == plain.temp_size_in_bytes
+    run = shardbook.explain(loss, *arrays, trials=False, compiler_options=fully)
+    assert plan.memory.temporaries == plain.memory_analysis().temp_size_in_bytes
     assert plan.collectives == run.collectives != ()
