@@ -116,8 +116,7 @@ def _python_value(text: str, scene: Scene) -> str | None:
     if not (isinstance(call := scene.node, ast.Call) and internals.is_shard_mapped(mapped)):
         return None
     for parameter, node in zip(inspect.signature(mapped).parameters, call.args):
-        value = scene.variables.get(scene.code(node))
-        value = node.value if isinstance(node, ast.Constant) else value
+        value = scene.stored(node)
         is_refused = isinstance(value, str) and f"Argument {value!r} of type" in text
         is_wanted = isinstance(value, int | float) and re.search(rf"argument {parameter}\b", text)
         if is_refused or is_wanted:

@@ -21,7 +21,7 @@ _ONE_PROGRAM = "All devices run one program, which is traced once"
 
 
 def _is_traced_number(scene: Scene, node: ast.AST) -> bool:
-    value = scene.variables.get(node.id) if isinstance(node, ast.Name) else None
+    value = scene.stored(node)
     if not isinstance(value, jax.core.Tracer):
         return False
     aval = jax.typeof(value)
@@ -110,7 +110,7 @@ def _edits(scene: Scene, node: ast.AST) -> Iterator[Edit]:
             positions = _counted_from(scene, slices[0].lower, slices[0].upper)
             if positions and not slices[0].step:
                 yield Edit(syntax.span_of(slices[0]), positions)
-        elif isinstance(scene.variables.get(ast.unparse(node.value)), list | tuple | np.ndarray):
+        elif isinstance(scene.stored(node.value), list | tuple | np.ndarray):
             yield from wrapped(node.value, "jax.numpy.asarray(…)")
     elif isinstance(node, ast.Call) and _is_traced(scene, *node.args) and not node.keywords:
         match scene.name_of(node.func), node.args:
@@ -131,11 +131,11 @@ def _of_each_device(scene: Scene, node: ast.AST) -> str | None:
     for part in ast.walk(node):
         if _is_axis_index(scene, part):
             return "axis_index"
-        if isinstance(part, ast.Name) and _is_traced_number(scene, part):
+        if isinstance(part, ast.expr) and _is_traced_number(scene, part):
             if any(_is_axis_index(scene, x) for x in ast.walk(_inlined(scene, part))):
-                return f"{part.id}, which comes from axis_index"
-            if axes := versions.typed_varying(jax.typeof(scene.variables[part.id])):
-                return f"{part.id}, which differs along {format_axes(sorted(axes))}"
+                return f"{ast.unparse(part)}, which comes from axis_index"
+            if axes := versions.typed_varying(jax.typeof(scene.stored(part))):
+                return f"{ast.unparse(part)}, which differs along {format_axes(sorted(axes))}"
     return None
 
 

@@ -83,6 +83,7 @@ _ANSWERS: dict[str, Callable[[str, Sequence[Scene]], str | None]] = {
     "cannot select an axis to squeeze": miscalls.pmap_of_another_length,
     "Incompatible types for broadcasting": explicit.broadcast_without_its_split,
     "Closing over inputs to shard_map": explicit.closed_over,
+    "not evenly divide": manual_placings.split_again,
     "full shape: |not evenly divide .* Got shape: ": misfits.indivisible,
     "only valid for values of rank|must be equal to aval's ndim": misfits.too_many_entries,
     "axis names that are of type Auto": misfits.typed_spec_on_auto_axes,

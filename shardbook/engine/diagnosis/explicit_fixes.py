@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -36,6 +37,24 @@ class _Code(str):
     __repr__ = str.__str__
 
 
+def _arrays_named(scene: Scene, node: ast.expr) -> list[ast.expr]:
+    """The variables that hold only arrays, and such parts of any other, as ``self.w``."""
+
+    def holds_arrays(part: ast.AST | None) -> bool:
+        leaves = jax.tree.leaves(scene.stored(part))
+        return bool(leaves) and all(map(layouts.is_jax_array, leaves))
+
+    # What a lambda or a comprehension in it binds is not the frame's variable of that name.
+    bound = syntax.names_bound_in(node)
+    parts = (
+        x
+        for x in ast.walk(node)
+        if isinstance(x, ast.Name)
+        or (isinstance(x, ast.expr) and bound.isdisjoint(syntax.names_in(x)))
+    )
+    return [x for x in parts if holds_arrays(x) and not holds_arrays(getattr(x, "value", None))]
+
+
 def _under_auto_axes(scene: Scene, spec: str) -> str:
     node = scene.node
     assert node
@@ -44,13 +63,17 @@ def _under_auto_axes(scene: Scene, spec: str) -> str:
             arguments = ", ".join(map(scene.code, args))
             return f"jax.sharding.auto_axes({name})({arguments}, out_sharding={spec})"
 
-    def holds_arrays(value: Any) -> bool:
-        leaves = jax.tree.leaves(value)
-        return bool(leaves) and all(map(layouts.is_jax_array, leaves))
-
-    names = ", ".join(name for name, value in scene.names_in(node).items() if holds_arrays(value))
-    function = f"lambda {names}: {scene.code(node)}"
-    return f"jax.sharding.auto_axes({function})({names}, out_sharding={spec})"
+    parameters: dict[str, str] = {}
+    edits = []
+    for part in _arrays_named(scene, node):
+        if (code := scene.code(part)) not in parameters:
+            name = code if isinstance(part, ast.Name) else re.sub(r"\W+", "_", code).strip("_")
+            while name != code and name in (*syntax.names_in(node), *parameters.values()):
+                name += "_"
+            parameters[code] = name
+        edits.append(Edit(syntax.span_of(part), parameters[code]))
+    function = f"lambda {', '.join(parameters.values())}: {scene.code(node, edits)}"
+    return f"jax.sharding.auto_axes({function})({', '.join(parameters)}, out_sharding={spec})"
 
 
 class _Result(NamedTuple):
@@ -136,7 +159,8 @@ def _with_out_sharding(scene: Scene, spec: str) -> Iterator[str]:
         yield f"jax.numpy.matmul({code(node.left)}, {code(node.right)}, out_sharding={spec})"
     elif isinstance(node, ast.Subscript):
         array = code(node.value)
-        array = array if isinstance(node.value, ast.Name) else f"({array})"
+        is_bare = isinstance(node.value, ast.Name | ast.Attribute | ast.Subscript | ast.Call)
+        array = array if is_bare else f"({array})"
         yield f"{array}.at[{code(node.slice)}].get(out_sharding={spec})"
     elif isinstance(node, ast.Call):
         yield f"{code(node)[:-1].rstrip().rstrip(',')}, out_sharding={spec})"

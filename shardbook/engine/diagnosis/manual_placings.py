@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import ast
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
 
 import jax
 
 from shardbook.engine.diagnosis.scene import Fix, Scene, solve, wrapped
-from shardbook.engine.interop import versions
+from shardbook.engine.interop import layouts, versions
 from shardbook.engine.reflect import syntax
 from shardbook.engine.reflect.syntax import Edit
+from shardbook.model.layout import axes_in
 from shardbook.model.notation import CONSTRAIN
 from shardbook.model.units import format_axes
 
@@ -33,32 +35,57 @@ def _placing(scene: Scene) -> ast.expr | None:
     return next(named, call.args[1] if is_placing and call.args[1:] else None)
 
 
-def _without(manual_axes: Collection[str], spec: ast.expr) -> list[Edit]:
-    manual = set(map(repr, manual_axes))
-    if ast.unparse(spec) in manual:
+def _entry(axes: Sequence[str]) -> str:
+    return f"({', '.join(axes)})" if axes[1:] else "".join(axes) or "None"
+
+
+def _trimmed(scene: Scene, spec: jax.P) -> str:
+    def trimmed(entry: object, axes: Sequence[str]) -> str:
+        left = [repr(axis) for axis in axes if axis not in scene.manual_axes]
+        return "jax.P.UNCONSTRAINED" if entry is jax.P.UNCONSTRAINED else _entry(left)
+
+    return (
+        f"jax.P({', '.join(map(trimmed, versions.spec_entries(spec), layouts.plain_spec(spec)))})"
+    )
+
+
+def _without(scene: Scene, spec: ast.expr) -> list[Edit]:
+    """Takes the manual axes out, whether they are spelled or in a variable."""
+
+    def is_manual(node: ast.expr) -> bool:
+        return isinstance(axis := scene.stored(node), str) and axis in scene.manual_axes
+
+    if is_manual(spec):
         return [Edit(syntax.span_of(spec), "None")]
-    if isinstance(spec, ast.Tuple) and manual & set(axes := [*map(ast.unparse, spec.elts)]):
-        left = [axis for axis in axes if axis not in manual]
-        code = f"({', '.join(left)})" if left[1:] else "".join(left) or "None"
-        return [Edit(syntax.span_of(spec), code)]
+    if isinstance(stored := scene.stored(spec), jax.P):
+        names_one = scene.manual_axes.intersection(axes_in(layouts.plain_spec(stored)))
+        return [Edit(syntax.span_of(spec), _trimmed(scene, stored))] if names_one else []
+    if isinstance(spec, ast.Tuple) and any(map(is_manual, spec.elts)):
+        left = [scene.code(axis) for axis in spec.elts if not is_manual(axis)]
+        return [Edit(syntax.span_of(spec), _entry(left))]
     parts = (x for x in ast.iter_child_nodes(spec) if isinstance(x, ast.expr))
-    return [edit for part in parts for edit in _without(manual_axes, part)]
+    return [edit for part in parts for edit in _without(scene, part)]
 
 
 def _bare(scene: Scene) -> Iterator[Fix]:
     given, call = _placing(scene), scene.node
     assert given and isinstance(call, ast.Call)
-    sentence, code = "Give the spec alone", scene.code(given)
+    edits = _without(scene, given)
+    code, less = scene.code(given, edits), ", without the manual axes"
     specs = [f"{code}.spec", f"jax.tree.map(lambda s: s.spec, {code})"]
     if isinstance(given, ast.Call) and scene.name_of(given.func) == "NamedSharding":
-        edits = _without(scene.manual_axes, given)
-        sentence += ", without the manual axes" if edits else ""
         specs[:0] = (scene.code(spec, edits) for spec in given.args[1:2])
+    sentences = dict.fromkeys(specs, f"Give the spec alone{less * bool(edits)}.")
+    if isinstance(stored := scene.stored(given), jax.NamedSharding):
+        sentences[_trimmed(scene, stored.spec)] = f"Give the spec alone{less}."
     # device_put takes no bare spec here.
     functions = [CONSTRAIN, "jax.sharding.reshard"] if scene.called == "device_put" else [""]
-    for spec, function in itertools.product(specs, functions):
+    for spec, function in itertools.product(sentences, functions):
         renamed = [Edit(syntax.span_of(call.func), function)] if function else []
-        yield Fix(f"{sentence}.", [*renamed, Edit(syntax.span_of(given), spec)])
+        yield Fix(sentences[spec], [*renamed, Edit(syntax.span_of(given), spec)])
+    if scene.called == "device_put" and not versions.CONSTRAINS_BLOCKS_BY_SPEC:
+        renamed = [Edit(syntax.span_of(call.func), CONSTRAIN)]
+        yield Fix(f"Make it a constraint{less * bool(edits)}.", [*renamed, *edits])
 
 
 def on_the_outer_mesh(scenes: Sequence[Scene]) -> str | None:
@@ -70,8 +97,16 @@ def on_the_outer_mesh(scenes: Sequence[Scene]) -> str | None:
         return answer(scenes)
     return (
         "The sharding has the mesh from outside the shard_map, which does not have "
-        f"{format_axes(sorted(manual))} as manual. A bare spec takes the one inside.\n{solved.text}"
+        f"{format_axes(sorted(manual))} as manual.\n{solved.text}"
     )
+
+
+def split_again(text: str, scenes: Sequence[Scene]) -> str | None:
+    """JAX finds that a manual axis does not divide a block, before it finds that it is manual."""
+    named = re.search(r"Sharding spec (\(.*?\)) implies", text)
+    if not (named and scenes and _placing(scenes[0])):
+        return None
+    return answer(scenes) if any(repr(x) in named[1] for x in scenes[0].manual_axes) else None
 
 
 def bare_on_an_old_jax(scenes: Sequence[Scene]) -> str | None:
@@ -105,7 +140,7 @@ def answer(scenes: Sequence[Scene]) -> str:
             named[:] = [f"{scene.code(operand)} is already one block along {format_axes(manual)}"]
         specs = [keyword.value] if keyword and is_keyword else call.args[1:2]
         for spec in specs if aval and len(manual) < len(aval.sharding.mesh.shape) else ():
-            yield Fix("Leave the manual axes out of the spec.", _without(manual, spec))
+            yield Fix("Leave the manual axes out of the spec.", _without(scene, spec))
         is_bare = isinstance(operand, ast.Name | ast.Call)
         code = scene.code(operand, [] if is_bare else wrapped(operand, "(…)"))
         if is_keyword:

@@ -54,9 +54,8 @@ def leaves_typed(scene: Scene, type_text: str) -> dict[ast.expr, str]:
 
 
 def types_read(scene: Scene) -> list[Aval]:
-    """Of the arrays in the variables that it names. Nothing is traced."""
-    read = list(scene.names_in(scene.node).values()) if scene.node else []
-    return list(map(jax.typeof, filter(layouts.is_jax_array, jax.tree.leaves(read))))
+    """Of the arrays that it names. Nothing is traced."""
+    return list(map(jax.typeof, filter(layouts.is_jax_array, scene.leaves_read())))
 
 
 def quoted(text: str) -> str:

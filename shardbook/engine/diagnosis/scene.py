@@ -10,8 +10,8 @@ import textwrap
 import traceback
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
-from types import CellType, FunctionType, TracebackType
+from functools import cached_property, partial
+from types import FunctionType, TracebackType
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +19,7 @@ import jax.numpy as jnp
 from jax.sharding import AxisType
 
 from shardbook.analysis.findings.draft import with_code
+from shardbook.engine.diagnosis import tracers
 from shardbook.engine.interop import internals, layouts, versions
 from shardbook.engine.interop.aliases import Array, Aval, Jaxpr, PyTree
 from shardbook.engine.reflect import code_files, syntax
@@ -26,7 +27,6 @@ from shardbook.engine.reflect.contents import closure_of
 from shardbook.engine.reflect.syntax import Edit
 from shardbook.model.source import Expression, Source
 
-_DEEPEST_CLOSURE = 4
 _HARMLESS = ("len", "abs", "int", "float", "slice")
 
 
@@ -40,23 +40,6 @@ class Fix(NamedTuple):
     edits: Sequence[Edit]
     function: ast.FunctionDef | None = None
     """One that the expression calls, if that is what the edits change."""
-
-
-def _with_tracers(change: Callable[[Array], Array], value: Any, depth: int = 0) -> Any:
-    """In pytrees, and in what functions close over."""
-
-    def leaf(part: Any) -> Any:
-        if isinstance(part, jax.core.Tracer):
-            return change(part)
-        is_users = isinstance(part, FunctionType) and code_files.is_users(part.__code__.co_filename)
-        if not (is_users and part.__closure__ and depth < _DEEPEST_CLOSURE):
-            return part
-        cells = [CellType(_with_tracers(change, x, depth + 1)) for x in closure_of(part).values()]
-        twin = FunctionType(part.__code__, part.__globals__, None, part.__defaults__, (*cells,))
-        twin.__kwdefaults__ = part.__kwdefaults__
-        return twin
-
-    return jax.tree.map(leaf, value)
 
 
 def _within_mesh_of(types: Sequence[Aval], function: Callable[[], None]) -> None:
@@ -89,8 +72,10 @@ def _shown(source: Source, is_in_the_cell: bool) -> Source:
 class Scene:
     """One of the user's frames, as it was when the error passed through it."""
 
-    def __init__(self, step: TracebackType, cell_file: str | None) -> None:
-        frame = step.tb_frame
+    def __init__(
+        self, step: TracebackType, cell_file: str | None = None, caller: Scene | None = None
+    ) -> None:
+        frame, self._caller = step.tb_frame, caller
         self.at: Expression = syntax.expression_at(frame.f_code, step.tb_lasti)
         self.source = _shown(self.at.source, self.at.filename == cell_file)
         node = syntax.node_of(self.at)
@@ -116,8 +101,7 @@ class Scene:
 
     def under_grad(self) -> Scene:
         """To be traced with its gradient, if it was and is refused only then."""
-        read = jax.tree.leaves(list(self.names_in(self.node).values())) if self.node else []
-        if not (any(map(internals.has_a_tangent, read)) and self.after(Fix("", ()))):
+        if not (any(map(internals.has_a_tangent, self.leaves_read())) and self.after(Fix("", ()))):
             return self
         scene = copy.copy(self)
         scene._is_differentiated = True
@@ -142,16 +126,40 @@ class Scene:
                 found[name] = variables[name]
         return found
 
+    def stored(self, node: ast.AST | None) -> Any:
+        """Of a literal, a variable, or an attribute or an item of one. None for any other code."""
+        match node:
+            case ast.Constant(value):
+                return value
+            case ast.UnaryOp(ast.USub(), ast.Constant(int(value))):
+                return -value
+            case ast.Name(name):
+                return self.variables.get(name)
+            case ast.Attribute(holder, name):
+                owner = self.stored(holder)
+                if isinstance(owner, tuple):
+                    return getattr(owner, name, None)
+                return getattr(owner, "__dict__", {}).get(name)
+            case ast.Subscript(holder, index):
+                owner, key = self.stored(holder), self.stored(index)
+                if isinstance(owner, Mapping | list | tuple) and isinstance(key, int | str):
+                    with contextlib.suppress(LookupError, TypeError):
+                        return owner[key]  # type: ignore[index]
+        return None
+
+    def leaves_read(self) -> list[Any]:
+        """Of the variables and the attributes that it names."""
+        return jax.tree.leaves(list(map(self.stored, ast.walk(self.node)))) if self.node else []
+
     def traced(
         self, code: str, prelude: str = "", more: Mapping[str, Any] | None = None
     ) -> Traced | None:
         """On stand-ins for its arrays. None if JAX refuses that too, in whatever way."""
         source, found = f"{prelude}\nshardbook_value = ({code})", list[Traced]()
-        tracers: dict[int, Array] = {}
 
         def evaluate(*stand_ins: Array) -> list[Array]:
-            known = dict(zip(tracers, stand_ins))
-            scope = {n: _with_tracers(lambda x: known[id(x)], v) for n, v in names.items()}
+            known = dict(zip(map(id, read), stand_ins))
+            scope = tracers.replaced(lambda x: known[id(x)], names, attributes)
             exec(source, scope := {**scope, "jax": jax})
             types.append(jax.tree.map(jax.typeof, scope["shardbook_value"]))
             return jax.tree.leaves(scope["shardbook_value"])
@@ -163,20 +171,29 @@ class Scene:
 
         types: list[PyTree] = []
         with contextlib.suppress(Exception), contextlib.redirect_stdout(io.StringIO()):
-            names = self.names_in(ast.parse(source), more)
-            _with_tracers(lambda x: tracers.setdefault(id(x), x), list(names.values()))
-            avals = list(map(jax.typeof, tracers.values()))
-            _within_mesh_of([*avals, *self._blocks_nearby()], trace)
+            tree = ast.parse(source)
+            names, attributes = self.names_in(tree, more), tracers.attributes_in(tree)
+            read = tracers.found_in(list(names.values()), attributes)
+            avals = list(map(jax.typeof, read))
+            _within_mesh_of([*avals, *self._blocks_nearby], trace)
         return found[0] if found else None
 
+    @cached_property
     def _blocks_nearby(self) -> list[Aval]:
         """An expression may name a manual axis, and yet read no array that has its mesh."""
-        own = (x for x in self.variables.maps[0].values() if isinstance(x, jax.core.Tracer))
-        return list(filter(layouts.manual_axes, map(jax.typeof, own)))
+        (own, shared), found = self.variables.maps, list[Array]()
+        values = list(own.values())
+        if own is shared:  # A notebook's other variables may be huge.
+            values = [x for x in values if isinstance(x, jax.core.Tracer)] + self.leaves_read()
+        for value in values:
+            with contextlib.suppress(Exception):  # Not every container can be flattened.
+                found += tracers.found_in(value, tracers.attributes_in(self.node))
+        blocks = list(filter(layouts.manual_axes, map(jax.typeof, found)))
+        return blocks + (self._caller._blocks_nearby if self._caller else [])
 
     @property
     def manual_axes(self) -> set[str]:
-        return {axis for x in self._blocks_nearby() for axis in layouts.manual_axes(x)}
+        return {axis for x in self._blocks_nearby for axis in layouts.manual_axes(x)}
 
     def type_of(self, node: ast.expr) -> Aval | None:
         """None unless it is one array."""
@@ -206,10 +223,10 @@ class Scene:
 
 def scenes_of(error: Exception, cell_file: str | None) -> list[Scene]:
     """Innermost first."""
-    step, found = error.__traceback__, []
+    step, found = error.__traceback__, list[Scene]()
     while step:
         if not code_files.is_framework(step.tb_frame.f_code.co_filename):
-            found.append(Scene(step, cell_file))
+            found.append(Scene(step, cell_file, found[-1] if found else None))
         step = step.tb_next
     return found[::-1]
 

@@ -163,6 +163,13 @@ def names_in(*trees: ast.AST) -> KeysView[str]:
     return dict.fromkeys(node.id for node in nodes if isinstance(node, ast.Name)).keys()
 
 
+def names_bound_in(tree: ast.AST) -> set[str]:
+    stored = (x for x in ast.walk(tree) if isinstance(getattr(x, "ctx", None), ast.Store))
+    return {x.id for x in stored if isinstance(x, ast.Name)} | {
+        x.arg for x in ast.walk(tree) if isinstance(x, ast.arg)
+    }
+
+
 def parameters_around(expression: Expression) -> set[str]:
     """Those of the innermost function that holds it."""
     functions = [n for n in _around(expression) if isinstance(n, ast.FunctionDef | ast.Lambda)]

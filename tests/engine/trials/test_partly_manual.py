@@ -101,6 +101,7 @@ def test_a_correct_one_has_no_finding(bare_nb):
         ("", "lax.with_sharding_constraint(x[0], jax.NamedSharding(mesh, P('d')))[None]"),
         ("", "lax.with_sharding_constraint(x, jax.NamedSharding(mesh, P('s', 'd')))"),
         ("", "lax.with_sharding_constraint([x[0], x[0]], [rows, rows])[0][None]"),
+        ("", "jax.device_put(x, jax.NamedSharding(mesh, P('s', 'd')))"),
         ("--explicit", "jax.sharding.reshard(x[0], rows)[None]"),
         ("--explicit", "jax.sharding.reshard(x[0], jax.NamedSharding(mesh, P(('s', 'd'))))[None]"),
         ("--explicit", "jax.device_put(x[0], rows)[None]"),
@@ -108,7 +109,7 @@ def test_a_correct_one_has_no_finding(bare_nb):
     ],
 )
 def test_a_sharding_on_the_outer_mesh_becomes_its_spec(bare_nb, flag, call):
-    if IS_OLD and not flag:
+    if IS_OLD and "constraint" in call:
         pytest.skip("This JAX takes the sharding.")
     made = f"mesh = shardbook.mesh(s=2, d=4, explicit={bool(flag)})"
     bare_nb.run(made, "%mesh mesh", "rows = jax.NamedSharding(mesh, P('d'))")
@@ -118,6 +119,34 @@ def test_a_sharding_on_the_outer_mesh_becomes_its_spec(bare_nb, flag, call):
         bare_nb.run(cell)
     bare_nb.run(with_fix(cell, str(error.value)))
     np.testing.assert_array_equal(bare_nb["y"], x)
+
+
+@pytest.mark.parametrize("given", ["both", "spec", "P(STAGE, 'd')", "P('s', 'd')"])
+def test_a_block_keeps_its_other_split_and_is_not_told_to_divide(bare_nb, given):
+    bare_nb.run("mesh = shardbook.mesh(s=2, d=4, explicit=True)", "%mesh mesh")
+    bare_nb.run("x, STAGE, spec = np.ones((2, 8), 'float32'), 's', P('s', 'd')")
+    bare_nb.run("both = jax.NamedSharding(mesh, spec)")
+    cell = f"%%shard_map x[s] -> y[s, d] --manual s\ny = jax.sharding.reshard(x, {given})"
+    with pytest.raises(
+        shardbook.ShardbookError, match=r"reshard\(x, (jax.)?P\(None, 'd'\)"
+    ) as error:
+        bare_nb.run(cell)
+    bare_nb.run(with_fix(cell, str(error.value)))
+    assert bare_nb["y"].addressable_shards[0].data.shape == (1, 2)
+
+
+def test_a_sharding_that_cannot_be_rewritten_is_still_said_to_name_a_manual_axis(bare_nb):
+    bare_nb.run("mesh = shardbook.mesh(s=2, d=4, explicit=True)", "%mesh mesh")
+    bare_nb.run("x, both = np.ones((2, 8), 'f'), lambda: jax.NamedSharding(mesh, P('s', 'd'))")
+    with pytest.raises(shardbook.ShardbookError, match="x is already one block along s"):
+        bare_nb.run("%%shard_map x[s] -> y[s, d] --manual s\ny = jax.sharding.reshard(x, both())")
+
+
+@pytest.mark.skipif(IS_OLD, reason="This JAX takes no bare spec.")
+def test_a_trimmed_spec_leaves_open_what_was_open(bare_nb):
+    bare_nb.run(SETUP, "%mesh mesh", "spec = P('s', P.UNCONSTRAINED)")
+    with pytest.raises(shardbook.ShardbookError, match=r"jax.P\(None, jax.P.UNCONSTRAINED\)"):
+        bare_nb.run(LINE + "y = lax.with_sharding_constraint(x, spec)")
 
 
 @pytest.mark.skipif(not IS_OLD, reason="This JAX takes the spec.")
