@@ -133,9 +133,7 @@ def static_argument(text: str, scenes: Sequence[Scene]) -> str | None:
     culprits: list[str] = []
 
     def is_python(scene: Scene, node: ast.expr) -> bool:
-        leaves = jax.tree.leaves(list(scene.names_in(node).values())) or [None]
-        is_plain = isinstance(node, ast.Name | ast.Constant)
-        return is_plain and not all(map(trees.holds_numbers, leaves))
+        return not all(map(trees.holds_numbers, jax.tree.leaves(scene.stored(node))))
 
     def fixes(scene: Scene) -> Iterator[Fix]:
         match scene.node:

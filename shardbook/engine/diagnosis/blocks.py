@@ -72,17 +72,12 @@ def _fixes(scene: Scene) -> Iterator[Fix]:
                     f"{format_axes(axes)}, or take this device's part of it.",
                     wrapped(other, f"jax.lax.dynamic_slice_in_dim(…, {start}, {size}, axis={at})"),
                 )
-        for given in ast.walk(scene.node) if isinstance(node, ast.Name) and scene.node else ():
-            if isinstance(given, ast.Constant | ast.Name) and _number(scene, given) == whole:
+        for given, value in scene.parts_stored() if scene.stored(node) is not None else ():
+            if isinstance(value, int) and value == whole:
                 yield Fix(
                     f"{whole} is the whole array's size. Use the block's.",
                     [Edit(syntax.span_of(given), f"{block}.shape[{dim}]")],
                 )
-
-
-def _number(scene: Scene, node: ast.Constant | ast.Name) -> int | None:
-    value = node.value if isinstance(node, ast.Constant) else scene.names_in(node).get(node.id)
-    return value if isinstance(value, int) else None
 
 
 def _in_words(scene: Scene) -> str:
@@ -154,7 +149,7 @@ def as_under_pmap(text: str, scenes: Sequence[Scene]) -> str | None:
 
     def fixes(scene: Scene) -> Iterator[Fix]:
         nodes = [x for x, aval in operands_of(scene).items() if is_single(aval)]
-        edits = [e for x in nodes if isinstance(x, ast.Name) for e in wrapped(x, "…[0]")]
+        edits = [e for x in nodes if scene.stored(x) is not None for e in wrapped(x, "…[0]")]
         yield Fix("If that dimension only counts the devices, take it away.", edits)
 
     kept = "Unlike pmap, shard_map keeps the dimension that it splits, here with a length of 1."

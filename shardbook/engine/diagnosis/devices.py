@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -190,11 +191,10 @@ def unlike_meshes(text: str, scenes: Sequence[Scene]) -> str | None:
             "mesh, and name the axes of the one that is set; or first set its own with "
             "jax.set_mesh."
         )
-    read = scenes[0].names_in(scenes[0].node) if scenes and scenes[0].node else {}
     homes: dict[str, str] = {}
-    for name, value in read.items():
+    for node, value in scenes[0].parts_stored() if scenes else ():
         found = layouts.is_jax_array(value) and _MESH.search(str(jax.typeof(value).sharding.mesh))
-        homes |= {_mesh_in_words(*found.groups()): name} if found else {}
+        homes |= {_mesh_in_words(*found.groups()): ast.unparse(node)} if found else {}
     home, stray = homes.get(first), homes.get(second, "")
     if "context mesh" in text and second.replace("Explicit", "Auto") == first:
         return (

@@ -113,7 +113,7 @@ _ANSWERS: dict[str, Callable[[str, Sequence[Scene]], str | None]] = {
     "traced array|must (be|have) static": device_index.wanted_as_a_number,
     _NOT_FOR_A_TRACER: block_specs.static_argument,
     _UNLIKE_SHAPES: blocks.unlike_shapes,
-    f"{_UNLIKE_SHAPES}|ndim|rank|number of indices": blocks.as_under_pmap,
+    f"{_UNLIKE_SHAPES}|ndim|rank|-dimensional|number of indices": blocks.as_under_pmap,
 }
 """By the words in JAX's message. One that finds it is not its case gives None."""
 

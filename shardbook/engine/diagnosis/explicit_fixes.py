@@ -46,12 +46,8 @@ def _arrays_named(scene: Scene, node: ast.expr) -> list[ast.expr]:
 
     # What a lambda or a comprehension in it binds is not the frame's variable of that name.
     bound = syntax.names_bound_in(node)
-    parts = (
-        x
-        for x in ast.walk(node)
-        if isinstance(x, ast.Name)
-        or (isinstance(x, ast.expr) and bound.isdisjoint(syntax.names_in(x)))
-    )
+    named = (x for x, _ in scene.parts_stored())
+    parts = (x for x in named if isinstance(x, ast.Name) or bound.isdisjoint(syntax.names_in(x)))
     return [x for x in parts if holds_arrays(x) and not holds_arrays(getattr(x, "value", None))]
 
 

@@ -147,9 +147,12 @@ class Scene:
                         return owner[key]  # type: ignore[index]
         return None
 
+    def parts_stored(self) -> list[tuple[ast.expr, Any]]:
+        parts = (x for x in ast.walk(self.node) if isinstance(x, ast.expr)) if self.node else ()
+        return [(part, value) for part in parts if (value := self.stored(part)) is not None]
+
     def leaves_read(self) -> list[Any]:
-        """Of the variables and the attributes that it names."""
-        return jax.tree.leaves(list(map(self.stored, ast.walk(self.node)))) if self.node else []
+        return jax.tree.leaves([value for _, value in self.parts_stored()])
 
     def traced(
         self, code: str, prelude: str = "", more: Mapping[str, Any] | None = None

@@ -112,3 +112,41 @@ def _f(p):
 c = _f(_Held(a))"""
     assert mended(bare_nb, cell) == "return jax.sharding.reshard(p.get(), P(None, 'y'))"
     np.testing.assert_array_equal(bare_nb["c"], bare_nb["a"])
+
+
+@pytest.mark.parametrize(
+    ("formula", "fix", "expected"),
+    [
+        ("p['u'].reshape(config.batch, 2, 4)", "reshape(p['u'].shape[0], 2, 4)", "a.reshape(8, 2, 4)"),
+        ("jnp.convolve(p['v'], jnp.ones(1))[None]", "convolve(p['v'][0], ", "a[::2]"),
+    ],
+)  # fmt: skip
+def test_a_block_in_an_item_and_a_size_in_a_config(bare_nb, formula, fix, expected):
+    bare_nb.run(SETUP, "%mesh x=4", "config = types.SimpleNamespace(batch=8)")
+    cell = f"%%shard_map a[x] -> c[x]\ndef _f(p):\n    return {formula}\nc = _f(dict(u=a, v=a[:1]))"
+    assert fix in mended(bare_nb, cell)
+    np.testing.assert_array_equal(bare_nb["c"], bare_nb.run(expected))
+
+
+def test_a_flag_in_a_config_under_a_spec(bare_nb):
+    bare_nb.run(SETUP, "mesh = shardbook.mesh(x=4)", "%mesh mesh")
+    bare_nb.run("config = types.SimpleNamespace(sign='minus')")
+    mapped = "jax.shard_map(lambda s, v: -v if s == 'minus' else v, in_specs=(P(), P('x')), out_specs=P('x'))"
+    assert "(None, P('x'))" in mended(bare_nb, f"%%shard_jit a[x]\nc = {mapped}(config.sign, a)")
+    np.testing.assert_array_equal(bare_nb["c"], -bare_nb["a"])
+
+
+def test_items_on_two_meshes_are_named(bare_nb):
+    bare_nb.run(
+        "meshes = shardbook.mesh(x=8, explicit=True), shardbook.mesh(x=8)",
+        "p = [jax.device_put(np.ones(8), jax.NamedSharding(m, P('x'))) for m in meshes]",
+        "def f(p):\n    return p[0] + p[1]",
+    )
+    with pytest.raises(ShardbookError, match=r"p\[0\] is on x=8 .Explicit., but p\[1\] is on"):
+        bare_nb.run("shardbook.explain(f, p)")
+
+
+def test_a_variable_whose_name_a_lambda_also_has_is_still_passed(bare_nb):
+    bare_nb.run(SETUP, EXPLICIT[0])
+    mended(bare_nb, "%%shard_jit a[x]\nc = jnp.roll(jax.tree.map(lambda a: 2 * a, a), 1, 0)")
+    np.testing.assert_array_equal(bare_nb["c"], np.roll(2 * bare_nb["a"], 1, 0))
