@@ -12,7 +12,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,7 @@ from shardbook.engine.interop.aliases import (
 )
 from shardbook.engine.ops import taps
 from shardbook.engine.trace.program import Program, committed
+from shardbook.engine.trace.steering import a_callback_steers_a_loop
 
 _GATHERED_FFT = "Falling back to replicated execution for tiled FFT"
 """A finding says that in the user's terms."""
@@ -142,8 +143,8 @@ class Variant:
     def _guarding(self) -> AbstractContextManager[None]:
         if not self.program.mesh or self.program.mesh.size == 1:
             return nullcontext()
-        has_while = any(site.primitive == "while" for site in self.program.sites.all)
-        return internals.changing_callbacks(partial(self.switchboard.guarded, has_while=has_while))
+        steers = cache(partial(a_callback_steers_a_loop, self.program.sites))
+        return internals.changing_callbacks(partial(self.switchboard.guarded, steers=steers))
 
     def compile(self, *, inspect: bool) -> Compiled:
         """For the program's own devices. With ``inspect``, the intermediate texts are kept."""

@@ -7,7 +7,7 @@ abort the process when the others had waited long enough at the next collective.
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,11 +48,16 @@ class Switchboard:
                 raise jax.errors.JaxRuntimeError(f"A callback raised {said}") from failure
 
     def guarded(
-        self, callback: Callback, results: list[Aval], is_manual: bool, *, has_while: bool
+        self,
+        callback: Callback,
+        results: list[Aval],
+        is_manual: bool,
+        *,
+        steers: Callable[[], bool],
     ) -> Callback:
         """Once any has failed, it is not called, and gives zeros."""
         # Those could keep a loop going. Outside a shard_map, though, the abort would be certain.
-        if results and is_manual and has_while:
+        if results and is_manual and steers():
             return callback
 
         def call(*operands: Any) -> Any:

@@ -253,10 +253,12 @@ def test_a_callback_with_another_result_than_declared_leaves_no_device_waiting()
         nb.run('%mesh x=8', 'a = np.arange(16, dtype="f")')
         whole = '%%shard_jit a[x] -> c\\nc = (jax.pure_callback({}, a, a) * a).sum()'
         blocks = '%%shard_map a[x] -> c[] --no-check-vma\\nc = lax.psum(jax.pure_callback({}, a, a), "x")'
+        counted = blocks.replace('lax.psum(', 'lax.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, lax.psum(') + '), (0, a))[1]'
         for cell, said in [
             (whole.format('lambda v: np.ones(2, "f")'), r'float32.2., but is declared to give float32.16'),
             (whole.format('lambda v: np.ones(16, "i")'), r'returns int32.16'),
             (blocks.format('lambda v: np.trim_zeros(np.array(v))'), "one device's block"),
+            (counted.format('lambda v: np.trim_zeros(np.array(v))'), "one device's block"),
         ]:
             with pytest.raises(jax.errors.JaxRuntimeError, match=said):
                 nb.run(cell)
