@@ -229,3 +229,18 @@ with jax.set_mesh(mesh):
 def test_a_block_in_a_pytree_keeps_the_axes_that_are_not_manual(bare_nb):
     with pytest.raises(shardbook.ShardbookError, match=r"reshard\(p\['x'\], P\(None, 'd'\)\)"):
         bare_nb.run(SETUP.replace("d=4", "d=4, explicit=True"), IN_A_PYTREE)
+
+
+def test_a_helper_that_takes_blocks_and_whole_arrays_gets_no_one_spec(bare_nb, contained_faults):
+    source = f"""def layer(x, w):
+    x = lax.with_sharding_constraint(x, {WHOLE})
+    return jnp.tanh(x @ w) @ w.T
+def f(x, w):
+    mapped = jax.shard_map(layer, in_specs=(P('s'), P()), out_specs=P('s'), axis_names={{'s'}})
+    return mapped(x, w), layer(x, w)
+with jax.set_mesh(mesh):
+    report = shardbook.explain(f, x, w)"""
+    findings = bare_nb.run(SETUP, source, "report.try_fixes().findings")
+    refused = [x for x in findings if "takes both blocks and whole arrays" in " ".join(x.evidence)]
+    assert refused and not any("x = jax.lax.with_sharding_constraint(x" in x.fix for x in findings)
+    contained_faults.clear()  # The failed trial, which the evidence has.
