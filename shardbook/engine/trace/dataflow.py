@@ -114,6 +114,9 @@ class Dataflow:
     def leave(self, equation: Equation, results: Sequence[Facts], scope: Scope) -> None:
         """Sees the results of a ``shard_map``'s body."""
 
+    def tested(self, predicate: Facts) -> None:
+        """Sees the condition of a ``while``."""
+
     def handed_out(self, facts: Facts) -> Facts:
         """The markers of such a result that still hold outside."""
         return NOTHING
@@ -160,6 +163,7 @@ class Dataflow:
             results = self._jaxpr(body, operands[first:last] + carry, inner)
             merged = [a | b | tested for a, b in zip(carry, results)]
             if merged == carry and tested <= predicate:
+                self.tested(predicate)
                 return carry
             carry, predicate = merged, predicate | tested
 

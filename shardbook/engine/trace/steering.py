@@ -27,11 +27,11 @@ class _Steering(Dataflow):
         names = {x.primitive.name for x in jaxprs.inside(equation)}
         facts = super().step(equation, operands, scope)
         facts = facts if names <= _PLAIN else facts | _CALLED
-        tests = [test for site, test in scope.branches if site and site.primitive == "while"]
-        if "while" in names:  # In a body that could not be followed.
-            tests.append(facts)
-        self.is_found |= any(test >= _CALLED for test in tests)
+        self.is_found |= "while" in names and facts >= _CALLED  # Its body could not be followed.
         return facts
+
+    def tested(self, predicate: Facts) -> None:
+        self.is_found |= predicate >= _CALLED
 
     def handed_out(self, facts: Facts) -> Facts:
         return facts & _CALLED
