@@ -1,5 +1,6 @@
 import gc
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import jax
@@ -15,7 +16,8 @@ from shardbook.model import omissions
 @pytest.fixture(scope="session", autouse=True)
 def devices():
     # Machine code alone. Notebooks and other processes keep the default that users have.
-    jax.config.update("jax_disable_most_optimizations", True)
+    # What the option does to the TPU's compiler is not known.
+    jax.config.update("jax_disable_most_optimizations", not find_spec("libtpu"))
     shardbook.setup()
 
 
