@@ -27,12 +27,12 @@ def _has_boxes(tree: object) -> bool:
 
 def _placing(scene: Scene) -> ast.expr | None:
     """The spec or the sharding of its call, under a ``shard_map``."""
-    call = scene.node
-    if not (isinstance(call, ast.Call) and scene.manual_axes):
+    if not isinstance(call := scene.node, ast.Call):
         return None
     named = (x.value for x in call.keywords if x.arg in ("out_sharding", "shardings"))
     is_placing = "constraint" in scene.called or scene.called in ("reshard", "device_put")
-    return next(named, call.args[1] if is_placing and call.args[1:] else None)
+    given = next(named, call.args[1] if is_placing and call.args[1:] else None)
+    return given if given and scene.manual_axes else None
 
 
 def _entry(axes: Sequence[str]) -> str:
@@ -44,9 +44,8 @@ def _trimmed(scene: Scene, spec: jax.P) -> str:
         left = [repr(axis) for axis in axes if axis not in scene.manual_axes]
         return "jax.P.UNCONSTRAINED" if entry is jax.P.UNCONSTRAINED else _entry(left)
 
-    return (
-        f"jax.P({', '.join(map(trimmed, versions.spec_entries(spec), layouts.plain_spec(spec)))})"
-    )
+    entries = map(trimmed, versions.spec_entries(spec), layouts.plain_spec(spec))
+    return f"jax.P({', '.join(entries)})"
 
 
 def _without(scene: Scene, spec: ast.expr) -> list[Edit]:
@@ -60,6 +59,8 @@ def _without(scene: Scene, spec: ast.expr) -> list[Edit]:
     if isinstance(stored := scene.stored(spec), jax.P):
         names_one = scene.manual_axes.intersection(axes_in(layouts.plain_spec(stored)))
         return [Edit(syntax.span_of(spec), _trimmed(scene, stored))] if names_one else []
+    if stored is not None:  # A key in it, as in shardings['x'], is no axis.
+        return []
     if isinstance(spec, ast.Tuple) and any(map(is_manual, spec.elts)):
         left = [scene.code(axis) for axis in spec.elts if not is_manual(axis)]
         return [Edit(syntax.span_of(spec), _entry(left))]

@@ -175,7 +175,8 @@ class Scene:
         types: list[PyTree] = []
         with contextlib.suppress(Exception), contextlib.redirect_stdout(io.StringIO()):
             tree = ast.parse(source)
-            names, attributes = self.names_in(tree, more), tracers.attributes_in(tree)
+            names = self.names_in(tree, more)
+            attributes = {x.attr for x in ast.walk(tree) if isinstance(x, ast.Attribute)}
             read = tracers.found_in(list(names.values()), attributes)
             avals = list(map(jax.typeof, read))
             _within_mesh_of([*avals, *self._blocks_nearby], trace)
@@ -184,14 +185,11 @@ class Scene:
     @cached_property
     def _blocks_nearby(self) -> list[Aval]:
         """An expression may name a manual axis, and yet read no array that has its mesh."""
-        (own, shared), found = self.variables.maps, list[Array]()
-        values = list(own.values())
-        if own is shared:  # A notebook's other variables may be huge.
-            values = [x for x in values if isinstance(x, jax.core.Tracer)] + self.leaves_read()
-        for value in values:
-            with contextlib.suppress(Exception):  # Not every container can be flattened.
-                found += tracers.found_in(value, tracers.attributes_in(self.node))
-        blocks = list(filter(layouts.manual_axes, map(jax.typeof, found)))
+        values = list(self.variables.maps[0].values())
+        with contextlib.suppress(ValueError, TypeError):  # Not every dict can be flattened.
+            values += self.leaves_read()
+        own = (jax.typeof(x) for x in values if isinstance(x, jax.core.Tracer))
+        blocks = list(filter(layouts.manual_axes, own))
         return blocks + (self._caller._blocks_nearby if self._caller else [])
 
     @property

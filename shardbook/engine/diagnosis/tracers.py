@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Callable, Set
 from types import CellType, FunctionType
 from typing import Any
@@ -14,10 +13,6 @@ from shardbook.engine.reflect import code_files
 from shardbook.engine.reflect.contents import closure_of
 
 _DEEPEST = 4
-
-
-def attributes_in(tree: ast.AST | None) -> set[str]:
-    return {x.attr for x in ast.walk(tree) if isinstance(x, ast.Attribute)} if tree else set()
 
 
 def replaced(

@@ -164,10 +164,9 @@ def names_in(*trees: ast.AST) -> KeysView[str]:
 
 
 def names_bound_in(tree: ast.AST) -> set[str]:
-    stored = (x for x in ast.walk(tree) if isinstance(getattr(x, "ctx", None), ast.Store))
-    return {x.id for x in stored if isinstance(x, ast.Name)} | {
-        x.arg for x in ast.walk(tree) if isinstance(x, ast.arg)
-    }
+    names = (x for x in ast.walk(tree) if isinstance(x, ast.Name))
+    parameters = {x.arg for x in ast.walk(tree) if isinstance(x, ast.arg)}
+    return parameters | {x.id for x in names if isinstance(x.ctx, ast.Store)}
 
 
 def parameters_around(expression: Expression) -> set[str]:

@@ -91,10 +91,11 @@ c = _Shifted().apply({'params': {'w': a}}, a + 1)"""
 
 def test_a_table_in_an_attribute_beside_a_dict_that_jax_cannot_flatten(bare_nb):
     bare_nb.run(SETUP, "%mesh x=4", "config = types.SimpleNamespace(scales=[3, 1, 4, 5])")
+    bare_nb["NAMES"] = {0: "first", "last": 3}
     cell = """%%shard_map a[x] -> c[x]
-def _f(u, names={0: 'first', 'last': 3}):
+def _f(u, names):
     return u * config.scales[lax.axis_index('x')]
-c = _f(a)"""
+c = _f(a, NAMES)"""
     assert "asarray(config.scales)" in mended(bare_nb, cell)
     np.testing.assert_array_equal(bare_nb["c"], bare_nb["a"] * np.repeat([3, 1, 4, 5], 2)[:, None])
 

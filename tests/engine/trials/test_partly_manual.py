@@ -135,6 +135,13 @@ def test_a_block_keeps_its_other_split_and_is_not_told_to_divide(bare_nb, given)
     assert bare_nb["y"].addressable_shards[0].data.shape == (1, 2)
 
 
+def test_a_key_that_is_spelled_like_a_manual_axis_is_kept(bare_nb):
+    bare_nb.run("mesh = shardbook.mesh(s=2, d=4, explicit=True)", "%mesh mesh")
+    bare_nb.run("x, of = np.ones((2, 8), 'f'), {'s': jax.NamedSharding(mesh, P(None, 'd'))}")
+    with pytest.raises(shardbook.ShardbookError, match=r"reshard\(x, of\['s'\].spec\)"):
+        bare_nb.run("%%shard_map x[s] -> y[s, d] --manual s\ny = jax.sharding.reshard(x, of['s'])")
+
+
 def test_a_sharding_that_cannot_be_rewritten_is_still_said_to_name_a_manual_axis(bare_nb):
     bare_nb.run("mesh = shardbook.mesh(s=2, d=4, explicit=True)", "%mesh mesh")
     bare_nb.run("x, both = np.ones((2, 8), 'f'), lambda: jax.NamedSharding(mesh, P('s', 'd'))")
