@@ -44,9 +44,10 @@ def _swapped(sizes: ast.expr) -> bool:
 
 def _respelled(node: ast.AST) -> str:
     """A call of ``reshape`` with the rows before the steps. Empty for any other code."""
-    call = syntax.copy_of(node) if isinstance(node, ast.Call) else None
-    if not isinstance(call, ast.Call) or syntax.name_called(call) != "reshape" or call.keywords:
+    if not isinstance(node, ast.Call) or syntax.name_called(node) != "reshape" or node.keywords:
         return ""
+    call = syntax.copy_of(node)
+    assert isinstance(call, ast.Call)
     given = call.args[1:] if syntax.is_call_of_jax(call) else call.args
     if not (given and _swapped(ast.Tuple(given) if given[1:] else given[0])):
         return ""
