@@ -16,9 +16,9 @@ from shardbook.api.report import Report, with_fixes
 from shardbook.engine import pipeline, staged
 from shardbook.engine.execute.execution import execute
 from shardbook.engine.execute.options import Options
+from shardbook.engine.functions import as_shapes, trace_function
 from shardbook.engine.interop import previews
 from shardbook.engine.ops import ragged
-from shardbook.engine.trace.functions import as_shapes, trace_function
 from shardbook.engine.trials.subject import FunctionSubject
 from shardbook.model.changes import Respec
 from shardbook.model.chips import parse_target

@@ -13,9 +13,9 @@ from jax.sharding import Mesh, NamedSharding, Sharding
 from shardbook.engine import pipeline
 from shardbook.engine.execute.execution import execute
 from shardbook.engine.execute.options import Options
+from shardbook.engine.functions import trace_function
 from shardbook.engine.interop import layouts
 from shardbook.engine.interop.aliases import Array
-from shardbook.engine.trace.functions import trace_function
 from shardbook.model.layout import Layout
 from shardbook.model.notation import spec_as_python
 from shardbook.model.record import Record

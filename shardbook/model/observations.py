@@ -404,6 +404,8 @@ class OddCollective(Observation):
     cause: Literal[
         "copies",
         "tiled",
+        "dropped",
+        "parts",
         "rows",
         "permute",
         "gather",
@@ -428,7 +430,7 @@ class OddCollective(Observation):
     user: Source = Source()
     """What makes less of a sum's result, or joins it to a device's own rows; or a product's sum."""
     rewritten: Rewritten | None = None
-    """The place of a product's statement, and its code with the sum that it lacks."""
+    """A product's statement with the sum that it lacks, or a dropped result's, assigned."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -441,7 +443,16 @@ class UnsummedProduct(Observation):
 
 
 LocalCause = Literal[
-    "statistic", "combined", "pairs", "positions", "lookup", "neighbours", "span", "winner"
+    "statistic",
+    "combined",
+    "pairs",
+    "positions",
+    "offset",
+    "lookup",
+    "neighbours",
+    "span",
+    "winner",
+    "first",
 ]
 
 
@@ -462,6 +473,24 @@ class LocalStep(Observation):
     """Each statement's place, and its code for the whole dimension."""
     whole_form: str = ""
     """The call alone, for the whole dimension, where a collective combines it wrongly."""
+    offset: tuple[str, Source] | None = None
+    """The axis and the line of an ``axis_index`` that shifts positions along another's split."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MisalignedBlocks(Observation):
+    """Under ``shard_map``, blocks meet or are joined along other dimensions than their splits."""
+
+    cause: Literal["unlike", "diagonal", "gathered", "exchanged", "returned"]
+    axes: tuple[str, ...]
+    specs: tuple[Spec, Spec]
+    """Of two operands. Or how an array is split, and how a collective or a spec joins it."""
+    dims: tuple[int, int] = (0, 0)
+    operands: tuple[str, ...] = ()
+    """As the line spells the two, if it does."""
+    rewritten: Rewritten | None = None
+    is_the_cells: bool = False
+    """Whether the spec is on a magic line."""
 
 
 @dataclass(frozen=True, kw_only=True)

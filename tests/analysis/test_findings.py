@@ -74,6 +74,11 @@ CASES = {
             "v", LINE, cause="copies", collective="psum", axes=("x",), size=2, nbytes=4
         )
     ),
+    "misaligned-blocks": observing(
+        seen.MisalignedBlocks(
+            "v", LINE, cause="unlike", axes=("x", "y"), specs=((("x",),), (("y",),))
+        )
+    ),
     "block-local": observing(
         seen.LocalStep(
             "v", LINE, cause="statistic", operation="sum", axes=("x",), size=2, used=LINE

@@ -54,6 +54,18 @@ def _of_positions(seen: LocalStep) -> tuple[str, str, str]:
     )
 
 
+def _of_an_offset(seen: LocalStep) -> tuple[str, str, str]:
+    assert seen.offset
+    other, line = seen.offset
+    return (
+        f"{seen.operation} on {seen.source.where} is shifted by the device's place along {other}, "
+        f"but numbers a dimension that {format_axes(seen.axes)} splits.",
+        f"On {seen.used.where}, the {seen.size} blocks then all get the same positions.",
+        f"Shift it by jax.lax.axis_index({axes_as_python(seen.axes)}), in place of the one on "
+        f"{line.where}.",
+    )
+
+
 def _of_a_lookup(seen: LocalStep) -> tuple[str, str, str]:
     axes = axes_as_python(seen.axes)
     return (
@@ -115,7 +127,19 @@ def _of_a_winner(seen: LocalStep) -> tuple[str, str, str]:
     )
 
 
+def _of_a_first_row(seen: LocalStep) -> tuple[str, str, str]:
+    name, along = seen.name or "an argument", format_axes(seen.axes)
+    return (
+        f"On {seen.source.where}, each device takes only the first row of its block of {name}.",
+        f"It has more rows than the {seen.size} devices along {along}, and nothing reads the "
+        "others.",
+        f"For one row on each device, give it {seen.size} rows. Or loop over the block's rows, or "
+        "vmap.",
+    )
+
+
 _TELLERS = {
+    "first": _of_a_first_row,
     "combined": _of_a_combination,
     "neighbours": _of_neighbours,
     "span": _of_a_span,
@@ -123,6 +147,7 @@ _TELLERS = {
     "statistic": _of_a_statistic,
     "pairs": _of_pairs,
     "positions": _of_positions,
+    "offset": _of_an_offset,
     "lookup": _of_a_lookup,
 }
 

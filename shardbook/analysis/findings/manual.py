@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from shardbook.analysis.findings.draft import Draft, grouped, placed, with_code
+from shardbook.analysis.findings.misaligned import axes_that_mismatch
 from shardbook.model.layout import Layout
 from shardbook.model.notation import axes_as_python
 from shardbook.model.observations import (
@@ -17,6 +18,7 @@ from shardbook.model.observations import (
     SharedKey,
 )
 from shardbook.model.record import Record
+from shardbook.model.source import Source
 from shardbook.model.units import format_axes, some_of
 
 _WIDE = ("sliced", "shrunk", "paired")
@@ -105,11 +107,33 @@ def _tiled_sum(record: Record, seen: OddCollective) -> tuple[str, str, str]:
 def _sum_of_rows(seen: OddCollective) -> tuple[str, str, str]:
     along = format_axes(seen.axes)
     return (
-        f"psum on {seen.source.where} adds up unrelated rows, as {along} splits them.",
+        f"{seen.collective} on {seen.source.where} adds up unrelated rows, as {along} splits them.",
         f"Each device along {along} has other rows of the product. Their sum is then used as its "
         f"own, on {seen.user.where}.",
-        f"Take {along} out of the psum. Sum over the axes that split the dimension which the "
-        "product sums over.",
+        f"Take {along} out of the {seen.collective}. Sum over the axes that split the dimension "
+        "which the product sums over.",
+    )
+
+
+def _sum_of_parts(seen: OddCollective) -> tuple[str, str, str]:
+    along = format_axes(seen.axes)
+    return (
+        f"{seen.collective} on {seen.source.where} mixes different parts of "
+        f"{seen.name or 'an array'}, as {along} splits it.",
+        f"Each device along {along} holds another part. What they add up to is then used as its "
+        f"own part, on {seen.user.where}.",
+        f"Take {along} out of the {seen.collective} for every array that it splits. If one is the "
+        "gradient of a weight that is gathered, it is already summed over the devices.",
+    )
+
+
+def dropped_in_words(
+    collective: str, source: Source, line: Rewritten | None
+) -> tuple[str, str, str]:
+    return (
+        f"The result of {collective} on {source.where} is not used.",
+        "A collective returns a new array, and leaves its operand as it was.",
+        with_code(f"Write {line[0]} so:", line[1]) if line else "Assign it, and go on with that.",
     )
 
 
@@ -240,10 +264,14 @@ def suspect_collectives(record: Record) -> Iterator[Draft]:
     odd = (x for x in record.observed(OddCollective) if x.cause not in _WIDE or x.source in summing)
     gradients = () if "hidden-psum" in record.ignored else record.observed(GradientSum)
     told = {("copies", source) for seen in gradients for source in seen.summed_again}
+    met = set() if "misaligned-blocks" in record.ignored else axes_that_mismatch(record)
+    odd = (x for x in odd if x.cause not in ("rows", "parts") or met.isdisjoint(x.axes))
     real = (seen for seen in odd if seen.size > 1 and (seen.cause, seen.source) not in told)
     tellers: dict[str, Callable[[OddCollective], tuple[str, str, str]]] = {
         "tiled": partial(_tiled_sum, record),
         "rows": _sum_of_rows,
+        "parts": _sum_of_parts,
+        "dropped": lambda seen: dropped_in_words(seen.collective, seen.source, seen.rewritten),
         **dict.fromkeys(("unfinished", "averaged"), _partial_product),
         "sliced": _sliced_sum,
         **dict.fromkeys(("shrunk", "paired"), _early_sum),

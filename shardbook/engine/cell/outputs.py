@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -17,14 +18,16 @@ from shardbook.engine.cell.body import LAST
 from shardbook.engine.cell.scope import Scope
 from shardbook.engine.cell.source import UNSPECIFIED, Cell
 from shardbook.engine.cell.variables import placement
-from shardbook.engine.diagnosis.varying import replication_fix
-from shardbook.engine.interop import layouts, specs, trees, versions
+from shardbook.engine.diagnosis.unproved import typed_as_differing, ways_out
+from shardbook.engine.interop import layouts, specs, trees, unfinished
 from shardbook.engine.interop.aliases import Array
 from shardbook.engine.interop.trees import Leaf, Skeleton
 from shardbook.engine.reflect import reachable
-from shardbook.engine.trace.dataflow import spec_axes
+from shardbook.engine.trace.blocks import spec_with
+from shardbook.engine.trace.dataflow import NOTHING, Facts, spec_axes
+from shardbook.engine.trace.differing import BodySoFar, unsplit
 from shardbook.model.errors import ShardbookError, did_you_mean
-from shardbook.model.notation import axis_token
+from shardbook.model.notation import axis_token, spec_as_signature
 from shardbook.model.units import format_axes
 
 
@@ -58,17 +61,12 @@ class Results:
         self.skeleton = self.skeleton.only(self.skeleton.roots.keys() - variables)
 
 
-def needs_spec(name: str, axes: Sequence[str], rank: int) -> str:
+def needs_spec(name: str, axes: Sequence[str], rank: int, facts: Facts = NOTHING) -> str:
     """Why a value cannot leave a ``%%shard_map`` cell as it is, and what to add."""
-    along = format_axes(axes)
-    split = format_axes(list(map(axis_token, axes)))
-    how = (
-        f"list it as -> {name}[{split}]"
-        if rank
-        else f"list -> out[{split}] with out = {name}[None]"
-    )
+    along, spec = format_axes(axes), spec_as_signature(spec_with(axes, facts, rank))
+    how = f"list it as -> {name}{spec}" if rank else f"list -> out{spec} with out = {name}[None]"
     if name == LAST:
-        how = f"assign it to out, and list -> out[{split}]"
+        how = f"assign it to out, and list -> out{spec}"
     return f"{name} differs along {along}, so it needs a spec to leave the cell: {how}."
 
 
@@ -150,7 +148,11 @@ class OutputSelector:
                     "leave the cell. Use a dict, a tuple or jax.tree_util.register_dataclass."
                 )
             else:
-                problem = self._why_it_stays(leaves) if written is UNSPECIFIED else ""
+                problem = (
+                    self._why_it_stays(leaves, is_listed=name in listed)
+                    if written is UNSPECIFIED
+                    else ""
+                )
             if problem and name in listed:
                 raise ShardbookError(problem.replace(": ", ":\n", 1))
             if problem:
@@ -187,11 +189,14 @@ class OutputSelector:
         return layouts.is_jax_array(leaf.value)
 
     def _differs_along(self, value: Any) -> list[str]:
-        aval = jax.typeof(value)
-        axes = versions.typed_varying(aval) | versions.typed_unreduced(aval)
+        axes = typed_as_differing(jax.typeof(value))
         return [axis for axis in self._mesh.axis_names if axis in axes]
 
-    def _why_it_stays(self, leaves: list[Leaf]) -> str:
+    @functools.cached_property
+    def _body(self) -> BodySoFar:
+        return BodySoFar(unfinished.body_around(inspect.currentframe()), self._cell.body.filename)
+
+    def _why_it_stays(self, leaves: list[Leaf], *, is_listed: bool) -> str:
         for leaf in leaves if self._manual else ():
             if not self._cell.check_vma:
                 return (
@@ -201,7 +206,10 @@ class OutputSelector:
                     f"{leaf.variable}[] if it is replicated."
                 )
             if axes := self._differs_along(leaf.value):
-                return needs_spec(leaf.variable, axes, leaf.value.ndim)
+                facts = self._body.of_value(leaf.value)
+                problem = needs_spec(leaf.variable, axes, leaf.value.ndim, facts)
+                why = self._body.why(facts, unsplit(facts, axes)) if is_listed else ""
+                return f"{problem}\n{why}".rstrip()
         return ""
 
     def _check_output(self, name: str, value: Any, spec: PartitionSpec) -> None:
@@ -211,12 +219,14 @@ class OutputSelector:
         specs.check(
             name, [n * info.size(axes) for n, axes in zip(value.shape, blocks)], spec, self._mesh
         )
-        if axes := [axis for axis in self._differs_along(value) if axis not in spec_axes(spec)]:
+        axes = [axis for axis in self._differs_along(value) if axis not in spec_axes(spec)]
+        if axes and not self.unproven:
             # JAX has the last word. If it refuses, this is how that is explained.
             line = self._lines.get(name)
             where = f"On line {line}: {self._cell.body.lines[line - 1].strip()}\n" if line else ""
-            self.unproven = self.unproven or (
+            facts, given = self._body.of_value(value), layouts.plain_spec(spec)
+            ways = ways_out(self._body, facts, value.ndim, axes, given, spec_as_signature)
+            self.unproven = (
                 f"{where}{name} can differ along {format_axes(axes)}, but its spec calls it the "
-                f"same there.\nName {format_axes(axes)} in its spec; or "
-                f"{replication_fix(axes)}."
+                f"same there.\n{ways}"
             )

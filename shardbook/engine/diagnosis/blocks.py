@@ -7,15 +7,22 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from shardbook.analysis.findings.draft import with_code
+from shardbook.analysis.findings.misaligned import misalignment_in_words
 from shardbook.engine.diagnosis.operands import operands_of, quoted, types_read
 from shardbook.engine.diagnosis.scene import Fix, Scene, solve
 from shardbook.engine.interop import versions
 from shardbook.engine.interop.aliases import Aval
 from shardbook.engine.reflect import syntax
 from shardbook.engine.reflect.syntax import Edit
-from shardbook.model.notation import axes_as_python
+from shardbook.engine.trace import whole_forms
+from shardbook.engine.trace.dataflow import Facts
+from shardbook.engine.trace.misaligned import known_splits
+from shardbook.model.layout import Spec, dim_with
+from shardbook.model.notation import axes_as_python, spec_as_python
+from shardbook.model.observations import MisalignedBlocks
 from shardbook.model.source import Expression, Source
 from shardbook.model.units import format_axes
 
@@ -36,15 +43,29 @@ def _groups(aval: Aval, *, is_checked: bool) -> dict[Axes, int]:
     return {group: count for group, count in sizes.items() if count > 1}
 
 
-def _cuts(
-    operands: dict[ast.expr, Aval], *, is_checked: bool
-) -> Iterator[tuple[ast.expr, Aval, int, Axes, int]]:
-    """Each operand's dimensions, with the axes that may split it and its size if they do."""
-    for node, aval in operands.items():
-        groups = _groups(aval, is_checked=is_checked)
-        blocks = {axes: n for axes, n in groups.items() if [*groups.values()].count(n) == 1}
-        for (dim, size), (axes, count) in itertools.product(enumerate(aval.shape), blocks.items()):
-            yield node, aval, dim, axes, size * count
+def _histories(scene: Scene) -> dict[ast.expr, Facts]:
+    """What the steps so far say of each operand."""
+    body = scene.body_so_far()
+    each = ((node, scene.traced(scene.code(node))) for node in operands_of(scene))
+    return {node: body.of_result(x.closed, x.arguments) for node, x in each if x}
+
+
+def _known_splits(scene: Scene) -> dict[ast.expr, Spec]:
+    operands = operands_of(scene)
+    return {x: known_splits(facts, operands[x].ndim) for x, facts in _histories(scene).items()}
+
+
+def _cuts(aval: Aval, known: Spec, *, is_checked: bool) -> Iterator[tuple[int, Axes, int]]:
+    """Its dimensions, with the axes that split each, or else may, and its size if they do."""
+    sizes = aval.sharding.mesh.shape
+    for dim, axes in enumerate(known):
+        for minor in (axes[first:] for first in range(len(axes))):
+            yield dim, minor, aval.shape[dim] * math.prod(sizes[axis] for axis in minor)
+    groups = _groups(aval, is_checked=is_checked)
+    groups = {axes: count for axes, count in groups.items() if dim_with(known, axes) is None}
+    blocks = {axes: n for axes, n in groups.items() if [*groups.values()].count(n) == 1}
+    for (dim, size), (axes, count) in itertools.product(enumerate(aval.shape), blocks.items()):
+        yield dim, axes, size * count
 
 
 def _stacks(scene: Scene, call: ast.Call) -> bool:
@@ -57,18 +78,21 @@ def _fixes(scene: Scene) -> Iterator[Fix]:
             yield Fix(_STACKS, [syntax.one_more_argument(call, "tiled=True")])
     operands = operands_of(scene)
     is_checked = any(map(versions.typed_varying, operands.values()))
-    for node, aval, dim, axes, whole in _cuts(operands, is_checked=is_checked):
-        block, size, literal = scene.code(node), aval.shape[dim], axes_as_python(axes)
-        for other, its in ((n, x) for n, x in operands.items() if n is not node):
-            if whole in its.shape and axes in _groups(its, is_checked=is_checked):
+    known = _known_splits(scene)
+    cuts = [(x, *cut) for x in known for cut in _cuts(operands[x], known[x], is_checked=is_checked)]
+    for node, dim, axes, whole in sorted(cuts, key=lambda x: x[2][0] not in known[x[0]][x[1]]):
+        block, size, literal = scene.code(node), operands[node].shape[dim], axes_as_python(axes)
+        cause = f"{format_axes(axes)} splits dimension {dim} of {block}"
+        cause = f"{cause}, so" if axes[0] in known[node][dim] else f"If {cause},"
+        for other, its in ((x, operands[x]) for x in known if x is not node):
+            if whole in its.shape and set(axes) in map(set, _groups(its, is_checked=is_checked)):
                 code = f"jax.lax.all_gather(…, {literal}, axis={dim}, tiled=True)"
-                sentence = f"If {format_axes(axes)} splits dimension {dim} of {block}, gather it."
-                yield Fix(sentence, syntax.around(node, code))
+                yield Fix(f"{cause} gather it.", syntax.around(node, code))
                 continue
             for at in (at for at, length in enumerate(its.shape) if length == whole):
                 start = f"jax.lax.axis_index({literal}) * {size}"
                 yield Fix(
-                    f"Give {scene.code(other)} a spec that splits dimension {at} over "
+                    f"{cause} give {scene.code(other)} a spec that splits dimension {at} over "
                     f"{format_axes(axes)}, or take this device's part of it.",
                     syntax.around(
                         other, f"jax.lax.dynamic_slice_in_dim(…, {start}, {size}, axis={at})"
@@ -111,13 +135,34 @@ def _stacked_earlier(scene: Scene) -> str | None:
     return None
 
 
+def _misjoined(scene: Scene) -> str | None:
+    """An operand comes from blocks that were joined along another dimension than their split."""
+    facts = (fact for history in _histories(scene).values() for fact in history)
+    gathers = (fact for fact in facts if isinstance(fact, MisalignedBlocks))
+    if not (first := min(gathers, key=lambda x: (x.source.line or 0, x.specs), default=None)):
+        return None
+    draft = misalignment_in_words(
+        first if first.source.line else replace(first, source=scene.source)
+    )
+    return f"{draft.headline}\n{draft.fix}"
+
+
+def _both_split(scene: Scene) -> str | None:
+    split = [(scene.code(node), spec) for node, spec in _known_splits(scene).items() if any(spec)]
+    each = ", and ".join(f"{name} is split as {spec_as_python(spec)}" for name, spec in split)
+    advice = "Dimensions that meet here need the same axes, from their specs or their collectives."
+    return f"{each}.\n{advice}" if len(split) > 1 else None
+
+
 def unlike_shapes(text: str, scenes: Sequence[Scene]) -> str | None:
     """None unless they differ by the number of blocks."""
-    if stacked := next(filter(None, map(_stacked_earlier, scenes[:1])), None):
-        return f"{_in_words(scenes[0])}\n{quoted(text)}\n{stacked}"
-    solved = solve(filter(_is_manual, scenes), _fixes)
+    own = list(filter(_is_manual, scenes[:1]))
+    earlier = (cause(scene) for scene in own for cause in (_stacked_earlier, _misjoined))
+    answer = next(filter(None, earlier), None)
+    solved = None if answer else solve(filter(_is_manual, scenes), _fixes)
     if not solved:
-        return None
+        answer = answer or next(map(_both_split, own), None)
+        return answer and f"{_in_words(own[0])}\n{quoted(text)}\n{answer}"
     answer = f"{_in_words(solved.scene)}\n{quoted(text)}\n{solved.text}"
     if "dynamic_slice_in_dim" in solved.text and re.search("contracting|label", text):
         answer += "\nIf the product sums over that dimension, each device has a part: psum them."
@@ -192,15 +237,28 @@ def changed_from_outside(scenes: Sequence[Scene]) -> str | None:
     )
 
 
+def _the_other_way(scene: Scene) -> Iterator[Fix]:
+    if not (isinstance(call := scene.node, ast.Call) and scene.called == "all_to_all"):
+        return
+    axis, cut = (
+        scene.stored(syntax.argument(call, *x)) for x in [(1, "axis_name"), (2, "split_axis")]
+    )
+    known = _known_splits(scene).get(call.args[0], ()) if call.args else ()
+    if isinstance(cut, int) and known and axis in known[cut]:
+        sentence = f"{axis} already splits that one, so swap split_axis and concat_axis."
+        yield Fix(sentence, whole_forms.swapped(call))
+
+
 def too_few_to_share(text: str, scenes: Sequence[Scene]) -> str | None:
     numbers = re.search(r"(?:split_axis \(|dimension size )(\d+)\D.*?(\d+)\)?$", text)
     if not (numbers and scenes and operands_of(scenes[0])):
         return None
     size, count = map(int, numbers.groups())
+    solved = solve(scenes[:1], _the_other_way)
+    advice = f"Cut another dimension, or pad this one to {-(-size // count) * count}."
     return (
         f"{_in_words(scenes[0])}\nThis collective cuts the block again, and a dimension of {size} "
-        f"does not divide over {count} devices.\nCut another dimension, or pad this one to "
-        f"{-(-size // count) * count}."
+        f"does not divide over {count} devices.\n{solved.text if solved else advice}"
     )
 
 

@@ -21,6 +21,7 @@ from shardbook.engine.diagnosis import (
     miscalls,
     misfits,
     structures,
+    unproved,
     unreduced,
     varying,
 )
@@ -125,6 +126,8 @@ _ANSWERS: dict[str, Callable[[str, Sequence[Scene]], str | None]] = {
 
 def _of_types(error: Exception, scenes: Sequence[Scene], setting: Setting) -> str | None:
     text = str(error)
+    if answer := unproved.unproved_out_specs(error, setting.cell_file):
+        return answer
     if "Received incompatible devices" in text:
         return devices.incompatible(text, setting.shardings, setting.caller)
     if "in_specs passed to shard_map" in text:
@@ -139,8 +142,6 @@ def _of_types(error: Exception, scenes: Sequence[Scene], setting: Setting) -> st
         return answer
     if "must refer to an axis marked as manual" in text:
         return block_specs.not_manual(text, setting.axes)
-    if "out_specs" in text and re.search("statically inferred|could not infer|varying", text):
-        return varying.unproved_out_specs(text, setting.axes, are_written=not setting.kind)
     is_of_a_type = internals.is_sharding_type_error(error) or re.search(r"\bout_sharding\b", text)
     if (is_of_a_type or "reduced" in text) and (answer := unreduced.refused_operand(text, scenes)):
         return answer

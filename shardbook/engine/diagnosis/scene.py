@@ -13,7 +13,7 @@ import traceback
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from types import FunctionType, TracebackType
+from types import FrameType, FunctionType, TracebackType
 from typing import Any, NamedTuple
 
 import jax
@@ -22,11 +22,12 @@ from jax.sharding import AxisType
 
 from shardbook.analysis.findings.draft import with_code
 from shardbook.engine.diagnosis import tracers
-from shardbook.engine.interop import internals, layouts, versions
+from shardbook.engine.interop import internals, layouts, unfinished, versions
 from shardbook.engine.interop.aliases import Array, Aval, Jaxpr, PyTree
 from shardbook.engine.reflect import code_files, syntax
 from shardbook.engine.reflect.contents import closure_of
 from shardbook.engine.reflect.syntax import Edit
+from shardbook.engine.trace.differing import BodySoFar
 from shardbook.model.source import Expression, Source
 
 _HARMLESS = ("len", "abs", "int", "float", "slice")
@@ -37,6 +38,8 @@ Evaluate = Callable[..., list[Array]]
 class Traced(NamedTuple):
     closed: Jaxpr
     types: PyTree
+    arguments: Sequence[Array]
+    """The tracers that its inputs stand for."""
 
 
 class Fix(NamedTuple):
@@ -96,8 +99,10 @@ class Scene:
         variables: ChainMap[str, Any],
         cell_file: str | None = None,
         caller: Scene | None = None,
+        frame: FrameType | None = None,
     ) -> None:
         self.at, self.variables, self.caller = at, variables, caller
+        self._frame, self._cell_file = frame, cell_file
         self.source = _shown(at.source, at.filename == cell_file)
         node = syntax.node_of(at)
         self.node = node if isinstance(node, ast.expr) else None
@@ -205,7 +210,7 @@ class Scene:
         def trace() -> None:
             if self._transformed:
                 self._transformed(evaluate, avals)
-            found.append(Traced(jax.make_jaxpr(evaluate)(*avals), types[-1]))
+            found.append(Traced(jax.make_jaxpr(evaluate)(*avals), types[-1], read))
 
         types: list[PyTree] = []
         with contextlib.suppress(Exception), contextlib.redirect_stdout(io.StringIO()):
@@ -230,6 +235,10 @@ class Scene:
     @property
     def manual_axes(self) -> set[str]:
         return {axis for x in self._blocks_nearby for axis in layouts.manual_axes(x)}
+
+    def body_so_far(self) -> BodySoFar:
+        """Of the ``shard_map`` that it is in."""
+        return BodySoFar(unfinished.body_around(self._frame), self._cell_file)
 
     def type_of(self, node: ast.expr) -> Aval | None:
         """None unless it is one array."""
@@ -264,7 +273,7 @@ def scene_at(
 ) -> Scene:
     frame = step.tb_frame
     at = syntax.expression_at(frame.f_code, step.tb_lasti)
-    return Scene(at, ChainMap(frame.f_locals, frame.f_globals), cell_file, caller)
+    return Scene(at, ChainMap(frame.f_locals, frame.f_globals), cell_file, caller, frame)
 
 
 def scenes_of(error: Exception, cell_file: str | None) -> list[Scene]:

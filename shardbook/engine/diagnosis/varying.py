@@ -13,7 +13,7 @@ from shardbook.engine.interop import versions
 from shardbook.engine.reflect import syntax
 from shardbook.engine.reflect.syntax import Edit
 from shardbook.model.notation import axes_as_python
-from shardbook.model.units import format_axes, some_of
+from shardbook.model.units import format_axes
 
 IN_A_LIBRARY = (
     "That is in a library. To leave it as it is, give shard_map check_vma=False. But a solver sees "
@@ -25,26 +25,6 @@ def axes_of(type_text: str) -> list[str]:
     """Of a type as JAX prints it, such as ``float32[8]{V:(x,y)}``."""
     found = re.search(r"\{(?:V:)?(\([^)]*\)|[^:}]+)[,}]", type_text)
     return [axis.strip() for axis in found[1].strip("()").split(",")] if found else []
-
-
-def replication_fix(axes: Sequence[str]) -> str:
-    literal = axes_as_python(axes)
-    return (
-        f"combine the devices' values with jax.lax.psum(…, {literal}) or pmean; or, if it comes "
-        f"from all_gather, use {versions.spell_invariant_gather(literal)}"
-    )
-
-
-def unproved_out_specs(text: str, axes: Sequence[str], *, are_written: bool) -> str:
-    """A cell's are not written, but made from its magic line."""
-    named = re.search(r"(?:and not|mesh ax[ie]s) \{?'?([^\s',{}]+)", text)
-    along = [named[1]] if named and (named[1] in axes or not axes) else list(axes) or ["axis"]
-    which = some_of(re.findall(r"(out_specs\S+) is", text)) if are_written else ""
-    return (
-        f"A shard_map's out_specs call a result replicated{which and ', at '}{which}, but it can "
-        "differ between devices."
-        f"\nName the axis in out_specs; or {replication_fix(along)}."
-    )
 
 
 def unsummed_cotangent(text: str) -> str | None:

@@ -101,10 +101,16 @@ def spell_varying_keyword(axes: Sequence[str]) -> str:
     return f"vma={named}"
 
 
-def spell_invariant_gather(axes: str) -> str:
+def invariant_gather() -> tuple[str, str]:
+    """The function, and any keyword that it needs."""
     if "to" in inspect.signature(lax.all_gather).parameters:
-        return f"jax.lax.all_gather(…, {axes}, tiled=True, to='invarying')"
-    return f"jax.lax.all_gather_invariant(…, {axes}, tiled=True)"
+        return "jax.lax.all_gather", "to='invarying'"
+    return "jax.lax.all_gather_invariant", ""
+
+
+def spell_invariant_gather(axes: str) -> str:
+    function, keyword = invariant_gather()
+    return f"{function}(…, {axes}, tiled=True{keyword and ', '}{keyword})"
 
 
 def ambient_mesh() -> Mesh | None:

@@ -12,11 +12,11 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
+from shardbook.engine.functions import Call, as_shapes, by_name, trace_call, trace_function
 from shardbook.engine.interop import devices, internals, jaxprs, layouts, trees, versions
 from shardbook.engine.interop.aliases import AnyMesh
 from shardbook.engine.interop.placing import Placing, opened
 from shardbook.engine.search.searched import Searched, is_for, priced
-from shardbook.engine.trace.functions import Call, as_shapes, by_name, trace_call, trace_function
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trials import edits
 from shardbook.model.changes import Respec

@@ -12,12 +12,12 @@ import jax
 from jax.sharding import AbstractMesh, NamedSharding
 
 from shardbook.engine import pipeline
+from shardbook.engine.functions import Call, by_name
 from shardbook.engine.interop import layouts, trees, versions
 from shardbook.engine.interop.aliases import Array, PyTree
 from shardbook.engine.interop.placing import Placing, PlacingJit, placed
 from shardbook.engine.interop.trees import Split
 from shardbook.engine.search.functions import Function, SearchedFunction, bare
-from shardbook.engine.trace.functions import Call, by_name
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trials import edits
 from shardbook.model.changes import Pin, Respec

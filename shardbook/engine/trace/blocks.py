@@ -12,10 +12,13 @@ from shardbook.engine.interop import dimensions, internals, jaxprs, layouts
 from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import Shape, shape_of
 from shardbook.engine.trace.dataflow import Dataflow, Facts, Scope
-from shardbook.engine.trace.sites import Site
+from shardbook.engine.trace.sites import Site, Sites
+from shardbook.model.layout import Spec, axes_in, trimmed, with_axes
 
 Axes = tuple[str, ...]
 REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min")
+_RESIDUAL = object()
+"""Straight from a ``shard_map``, under a spec that may mean no split."""
 
 
 class Along(NamedTuple):
@@ -35,6 +38,17 @@ def splits_in(facts: Facts) -> dict[int, Axes]:
     for dim, axes in sorted((x.dim, x.what) for x in along if isinstance(x.what, tuple)):
         found[dim] = tuple(dict.fromkeys((*found.get(dim, ()), *axes)))
     return found
+
+
+def spec_with(axes: Sequence[str], facts: Facts, rank: int, given: Spec = ()) -> Spec:
+    """Each goes where it splits the value. Any other is kept, or stacks the values in front."""
+    spec = (*given, *[()] * (max(rank, 1) - len(given)))
+    left = [axis for axis in axes if axis not in axes_in(given)]
+    spec = ((*left, *spec[0]), *spec[1:])
+    for dim, own in reversed(splits_in(facts).items()):
+        if -dim <= rank:
+            spec = with_axes(spec, rank + dim, [axis for axis in own if axis in axes_in(spec)])
+    return trimmed(spec)
 
 
 def parts_of(equation: Equation, operands: Sequence[Facts]) -> Iterator[tuple[int, Axes]]:
@@ -92,25 +106,69 @@ def _followed(equation: Equation, operands: Sequence[Facts]) -> Iterator[Along]:
             yield from (fact._replace(dim=new - len(after)) for fact in own)
 
 
+def _changed_split(equation: Equation, operand: Facts, axes: Axes) -> Iterator[Along]:
+    """Of the dimension that is gathered or scattered, where other axes may split it too."""
+    params, rank = equation.params, len(shape_of(equation.outvars[0]))
+    dim = params.get("scatter_dimension", params.get("all_gather_dimension")) % rank - rank
+    before = splits_in(operand).get(dim, ())
+    others = tuple(axis for axis in before if axis not in axes)
+    is_one_run = not before or Along(before, dim) in operand
+    if "scatter_dimension" in params:
+        yield Along((*others, *axes), dim, is_merged=not is_one_run)
+    elif others:
+        yield Along(others, dim, is_merged=not is_one_run or before != (*others, *axes))
+
+
+def _moved_split(all_to_all: Equation, operand: Facts, axes: Axes) -> Iterator[Along]:
+    """It makes one dimension whole, and splits another in its place."""
+    params, rank = all_to_all.params, len(shape_of(all_to_all.invars[0]))
+    joined, cut = params["concat_axis"] - rank, params["split_axis"] - rank
+    is_plain = params["tiled"] and not params["axis_index_groups"]
+    if is_plain and joined != cut:
+        yield Along(axes, cut, is_merged=cut in splits_in(operand))
+
+
 class Blocks(Dataflow):
     follows_solvers = False
 
+    def __init__(self, sites: Sites) -> None:
+        self._has_residuals = any(
+            x.is_differentiated for x in sites.all if x.primitive == "shard_map"
+        )
+        self._residuals: set[Var] = set()
+        super().__init__(sites)
+
+    def _shard_map(self, equation: Equation, operands: list[Facts], scope: Scope) -> list[Facts]:
+        blocks = zip(jaxprs.bodies(equation)[0].invars, operands)
+        self._residuals.update(block for block, facts in blocks if _RESIDUAL in facts)
+        results = zip(super()._shard_map(equation, operands, scope), equation.params["out_specs"])
+        return [facts | {_RESIDUAL} if self.may_be_jaxs(spec) else facts for facts, spec in results]
+
+    def may_be_jaxs(self, out_spec: PartitionSpec) -> bool:
+        """It gives a residual all its axes in front, even one that it moves out of a loop."""
+        return self._has_residuals and not any(layouts.plain_spec(out_spec)[1:])
+
     def placed(self, spec: PartitionSpec | None, block: Var, manual: frozenset[str]) -> Facts:
         rank = len(shape_of(block))
-        given = () if spec is None else layouts.plain_spec(spec)
+        given = () if spec is None or block in self._residuals else layouts.plain_spec(spec)
         entries = ([x for x in axes if x in manual] for axes in given)
         splits = {Along(tuple(axes), dim - rank) for dim, axes in enumerate(entries) if axes}
         return super().placed(spec, block, manual) | splits
 
+    def is_transposed(self, atom: Var) -> bool:
+        maker = self.sites.maker_past(atom, (*internals.CASTS, "convert_element_type"))
+        return bool(maker and maker.primitive == "transpose")
+
     def step(self, equation: Equation, operands: Sequence[Facts], scope: Scope) -> Facts:
-        facts = super().step(equation, operands, scope)
+        facts = super().step(equation, operands, scope) - {_RESIDUAL}
         if not (scope.manual and equation.outvars):
             return facts
         along = set(_followed(equation, operands))
         if kind := internals.COLLECTIVE_KINDS.get(equation.primitive.name):
             axes = tuple(x for x in jaxprs.collective_axes(equation) if x in scope.manual)
             along = {x for x in along if isinstance(x.what, Site) or {*axes}.isdisjoint(x.what)}
-            if kind == "reduce-scatter" and axes and equation.params["tiled"]:
-                rank = len(shape_of(equation.outvars[0]))
-                along.add(Along(axes, equation.params["scatter_dimension"] % rank - rank))
+            if kind in ("reduce-scatter", "all-gather") and axes and equation.params["tiled"]:
+                along.update(_changed_split(equation, operands[0], axes))
+            elif kind == "all-to-all":
+                along.update(_moved_split(equation, operands[0], axes))
         return frozenset(x for x in facts if not isinstance(x, Along)) | along

@@ -111,7 +111,7 @@ class Dataflow:
         """Whether only a derivative takes it, also outside the body that returns it."""
         users = (s for s in self.sites.all if any(x is variable for x in s.equation.invars))
         maker = self.sites.maker(variable)
-        if not (maker and all(x.backward or _takes_tangents(x, maker) for x in users)):
+        if not (maker and all(self._is_its_derivative(x, maker) for x in users)):
             return False
         if any(x is variable for x in self.sites.jaxpr.outvars):
             # As from vjp, whose backward pass another program runs.
@@ -121,6 +121,15 @@ class Dataflow:
         bodies, results = jaxprs.bodies(outer.equation), outer.equation.outvars
         pairs = (pair for body in bodies for pair in zip(body.outvars, results))
         return all(self.is_residual(result) for own, result in pairs if own is variable)
+
+    def _is_its_derivative(self, user: Site, maker: Site) -> bool:
+        """Older JAX moves out of a differentiated loop what a call in it does on constants."""
+        if user.backward or _takes_tangents(user, maker):
+            return True
+        if not (user.primitive == "scan" and user.is_differentiated):
+            return False
+        alike = (x for x in self.sites.all[user.number :] if x.primitive == maker.primitive)
+        return any(x.calls[:1] == maker.calls[:1] and user in x.lineage() for x in alike)
 
     def unmarked(self, equation: Equation, outer: Site) -> Site:
         """The site of a step in a solver, or in one of JAX's own functions."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 from shardbook.engine.interop import dimensions, internals, jaxprs
 from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import shape_of
+from shardbook.engine.reflect import syntax
 from shardbook.engine.trace import whole_forms
 from shardbook.engine.trace.blocks import (
     REDUCTIONS,
@@ -25,7 +27,9 @@ from shardbook.engine.trace.blocks import (
 from shardbook.engine.trace.dataflow import NOTHING, Facts, Scope, spec_axes
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trace.sites import Site
+from shardbook.model.notation import axes_as_python
 from shardbook.model.observations import LocalCause, LocalStep
+from shardbook.model.units import format_axes
 
 _HANDING_ON = {
     *dimensions.BY_ELEMENT,
@@ -47,6 +51,13 @@ class _Shares(NamedTuple):
     of: _Local
 
 
+class _Offset(NamedTuple):
+    """From an ``axis_index``, and what numbering it has shifted, once it has met one."""
+
+    place: Site
+    numbering: Site | None = None
+
+
 class _Given(NamedTuple):
     """From the program's inputs, and not yet reduced to a block's range."""
 
@@ -55,10 +66,26 @@ def _statistics(facts: Facts) -> set[_Local]:
     return {x for x in facts if isinstance(x, _Local)}
 
 
+def _with_offsets_applied(facts: Facts, name: str) -> Facts:
+    free = {x for x in facts if isinstance(x, _Offset) and not x.numbering}
+    numberings = [x.what for x in facts if isinstance(x, Along) and isinstance(x.what, Site)]
+    if name in _HANDING_ON and not numberings:
+        return facts
+    return facts - free | {_Offset(x.place, site) for x in free for site in numberings}
+
+
 def _terms(site: Site) -> float:
     """How many a plain sum adds up."""
     operands, results = site.equation.invars, site.equation.outvars
     return operands[0].aval.size / max(results[0].aval.size, 1) if operands else 0
+
+
+def _with_its_offset(seen: LocalStep, index: Site) -> LocalStep:
+    """One that has a name may also be used for what it suits."""
+    is_own = index.calls and not syntax.assigned_name(index.calls[0])
+    code = is_own and whole_forms.with_argument(index, 0, "axis_name", axes_as_python(seen.axes))
+    offset = format_axes(jaxprs.collective_axes(index.equation)), index.source
+    return replace(seen, offset=offset, rewritten=(code,) if code else ())
 
 
 class LocalSteps(Blocks):
@@ -73,6 +100,8 @@ class LocalSteps(Blocks):
         """Not every device may get there, so a collective could leave the others waiting."""
         self._means: set[Site] = set()
         """Sums that are divided by the block's own count."""
+        self._offsets: dict[Site, Site] = {}
+        """For a numbering, the ``axis_index`` of another axis that shifts it."""
         self._first: dict[object, _Local] = {}
         self._covered: dict[Site, set[Axes]] = defaultdict(set)
         """The splits that each reduction or numbering goes along, if any."""
@@ -91,7 +120,7 @@ class LocalSteps(Blocks):
             is_mixed = any(map(self._takes_other_splits, sites))
             has_a_form = cause in ("statistic", "positions")
             is_plain = has_a_form and not is_mixed and self._branching.isdisjoint(sites)
-            yield LocalStep(
+            seen = LocalStep(
                 self._program.name_of(first, *first.equation.invars, *first.equation.outvars),
                 first.source,
                 cause=cause,
@@ -105,6 +134,7 @@ class LocalSteps(Blocks):
                 rewritten=whole_forms.rewritten(sites, axes, self._means) if is_plain else (),
                 whole_form=whole_forms.whole_form(first, axes) if cause == "combined" else "",
             )
+            yield _with_its_offset(seen, self._offsets[first]) if cause == "offset" else seen
 
     def _takes_other_splits(self, site: Site) -> bool:
         """As a helper may, or a sum over a pytree's leaves."""
@@ -130,9 +160,12 @@ class LocalSteps(Blocks):
             if shares and self.is_averaged(scope.site, equation.outvars[0]):
                 self._excused |= shares
             return facts - combined
+        facts = _with_offsets_applied(facts, name)
         if scope.site.backward:
             return facts - statistics
         site = scope.site.on_a_line
+        if name == "axis_index":
+            return facts | {_Offset(site)}
         if name == "iota" and whole_forms.numbers_positions(site):
             self._covered[site].add(())
             rank = len(equation.params["shape"])
@@ -197,8 +230,7 @@ class LocalSteps(Blocks):
                 along = (x for x in operands[1] if isinstance(x, Along))
                 for what in (x.what for x in along if x.dim == own - len(index)):
                     if isinstance(what, Site):
-                        self._used.setdefault(_Local("positions", what, axes), site)
-                        self._covered[what].add(axes)
+                        self._numbered(what, axes, operands[1], site)
 
     def _looked_up_by_all(self, site: Site, equation: Equation, operands: Sequence[Facts]) -> None:
         """Along a split, by indices that are the same on each device, as in a split vocabulary."""
@@ -221,10 +253,20 @@ class LocalSteps(Blocks):
                     ended.add(local)
                 for fact in (x for x in facts if isinstance(x, Along) and x.dim == dim):
                     if is_one_run and isinstance(fact.what, Site) and facts.isdisjoint(axes):
-                        self._used.setdefault(_Local("positions", fact.what, axes), site)
-                        self._covered[fact.what].add(axes)
+                        self._numbered(fact.what, axes, facts, site)
                         ended.add(fact)
         return frozenset(ended)
+
+    def _numbered(self, numbering: Site, axes: Axes, facts: Facts, user: Site) -> None:
+        """Its positions meet a dimension that these axes split, and are the same along them."""
+        indices = [x.place for x in facts if isinstance(x, _Offset) and x.numbering is numbering]
+        if any({*axes} & {*jaxprs.collective_axes(x.equation)} for x in indices):
+            return  # A collective has since made them the same.
+        if len(indices) == 1 and indices[0].primitive == "axis_index":
+            self._offsets[numbering] = indices[0]
+        cause: LocalCause = "offset" if numbering in self._offsets else "positions"
+        self._used.setdefault(_Local(cause, numbering, axes), user)
+        self._covered[numbering].add(axes)
 
     def leave(self, equation: Equation, results: Sequence[Facts], scope: Scope) -> None:
         for facts, spec, result in zip(results, equation.params["out_specs"], equation.outvars):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
@@ -55,6 +56,19 @@ class _Features(NamedTuple):
     axis: str
 
 
+@dataclass(frozen=True)
+class _Place:
+    """Computed from ``axis_index``, or masked differently on each device, with no product since."""
+
+    axis: str
+
+
+class RowSum(NamedTuple):
+    axes: Axes
+    cause: Literal["rows", "parts"]
+    """Of a partial product; or of anything else that products went into, such as a gradient."""
+
+
 def _is_a_layer(equation: Equation, operands: Sequence[Facts], axis: str) -> bool:
     """It sums over features, as ``h @ w`` does, and not over rows, as attention or a gradient."""
     (summed, kept), ends = equation.params["dimension_numbers"], {}
@@ -68,6 +82,7 @@ def _is_a_layer(equation: Equation, operands: Sequence[Facts], axis: str) -> boo
 
 
 _DATA, _SCALED, _TOTAL = _Mark("data"), _Mark("scaled"), _Mark("total")
+_COMPUTED = object()
 
 
 def _partial_axes(facts: Facts, kind: str = "partial") -> list[str]:
@@ -80,14 +95,14 @@ class PartialSums(Blocks):
         """By the sum that follows."""
         self.unsummed: set[Product] = set()
         """Those in a result that is called the same on all devices."""
-        self.across_rows: dict[Site, tuple[Axes, Site]] = {}
-        """Sums of products over an axis that splits their rows, and where they meet such rows."""
+        self.across_rows: dict[Site, tuple[RowSum, Site]] = {}
+        """Sums over an axis that splits their rows, and where they meet such rows."""
         self.unfinished: dict[Site, Product] = {}
         """Sums that come only after a function of a layer's partial product."""
         self.averaged: dict[Site, Product] = {}
         """Means that are taken of a layer's partial product."""
         self._layers: set[Product] = set()
-        self._row_axes: dict[Site, Axes] = {}
+        self._row_sums: dict[Site, RowSum] = {}
         super().__init__(sites)
 
     def leave(self, equation: Equation, results: Sequence[Facts], scope: Scope) -> None:
@@ -104,28 +119,28 @@ class PartialSums(Blocks):
         return operand | {_DATA}
 
     def _summed_rows(self, site: Site, operand: Facts) -> Iterator[Along]:
-        """The dimensions of a product along which a psum adds one device's rows to another's."""
+        """The dimensions along which a psum adds one device's rows to another's."""
         over, shape = jaxprs.collective_axes(site.equation), shape_of(site.equation.invars[0])
-        for dim, axes in splits_in(operand).items() if _partial_axes(operand) else ():
+        # After a mask, a psum may only hand one device's block to all.
+        is_computed = _COMPUTED in operand and operand.isdisjoint(map(_Place, over))
+        for dim, axes in (
+            splits_in(operand).items() if _partial_axes(operand) or is_computed else ()
+        ):
             if (shared := tuple(filter(over.__contains__, axes))) and shape[dim] > 1:
-                self._row_axes[site] = shared
+                self._row_sums[site] = RowSum(shared, "rows" if _partial_axes(operand) else "parts")
                 yield Along(site, dim)
 
     def _meet_rows(self, site: Site, facts: Facts) -> None:
-        for dim, own in splits_in(facts).items() if self._row_axes else ():
-            for total, axes in self._row_axes.items():
-                if Along(total, dim) in facts and set(axes) & set(own):
-                    self.across_rows.setdefault(total, (axes, site))
-
-    def _is_transposed(self, atom: Var) -> bool:
-        maker = self.sites.maker_past(atom, (*internals.CASTS, "convert_element_type"))
-        return bool(maker and maker.primitive == "transpose")
+        for dim, own in splits_in(facts).items() if self._row_sums else ():
+            for total, summed in self._row_sums.items():
+                if Along(total, dim) in facts and set(summed.axes) & set(own):
+                    self.across_rows.setdefault(total, (summed, site))
 
     def _end(self, total: Site, products: set[Product], facts: Facts) -> None:
         for product in sorted(products & self._layers, key=lambda x: (x.site.number, x.axis)):
             if _Bent(product) in facts:
                 self.unfinished.setdefault(total, product)
-            elif any(code.co_name == "pmean" for code, _ in internals.frames(total.equation)):
+            elif total.collective == "pmean":
                 self.averaged.setdefault(total, product)
 
     def step(self, equation: Equation, operands: Sequence[Facts], scope: Scope) -> Facts:
@@ -133,6 +148,12 @@ class PartialSums(Blocks):
         name = internals.public_name(equation.primitive.name)
         if not site or equation.primitive.name in RESHAPING:
             return facts
+        if name == "axis_index":
+            return facts | set(map(_Place, jaxprs.collective_axes(equation)))
+        if name == "select_n":
+            facts |= set(map(_Place, scope.manual & operands[0]))
+        if name in internals.PRODUCTS:
+            facts = frozenset(x for x in facts if not isinstance(x, _Place)) | {_COMPUTED}
         steps, partial = {x for x in facts if isinstance(x, Early)}, _partial_axes(facts)
         plain = facts - steps - {x for x in facts if isinstance(x, _Mark) and x != _DATA}
         if equation.primitive.name in internals.COLLECTIVE_KINDS:
@@ -164,7 +185,7 @@ class PartialSums(Blocks):
         if name not in dimensions.BY_ELEMENT:
             summed = reduced_axes(equation, operands) if name == "dot_general" else ()
             products = {Product(site, axis) for axis in summed}
-            if products and not any(map(self._is_transposed, equation.invars)):
+            if products and not any(map(self.is_transposed, equation.invars)):
                 self._layers |= {x for x in products if _is_a_layer(equation, operands, x.axis)}
             return plain | products | {_Mark("partial", axis) for axis in summed}
         if name in ("mul", "div"):

@@ -21,8 +21,9 @@ from shardbook.engine.interop.aliases import Array, Jaxpr, Jitted, Var
 from shardbook.engine.interop.placing import read_ref
 from shardbook.engine.ops import taps
 from shardbook.engine.trace import retyping, routes
+from shardbook.engine.trace.dropped import unused_calls
 from shardbook.engine.trace.expressions import Expressions
-from shardbook.engine.trace.sites import Attribution, Site, Sites, dropped_placings
+from shardbook.engine.trace.sites import Attribution, Site, Sites
 from shardbook.engine.trace.vmaps import Vmaps
 from shardbook.model.caller import Caller
 
@@ -85,7 +86,7 @@ class Program:
     compiler_options: dict[str, Any] = field(default_factory=dict)
     constant_names: dict[Var, str] = field(default_factory=dict)
     dropped: Sequence[Site] = ()
-    """Constraints whose results nothing takes. They are not among its sites."""
+    """Constraints and collectives whose results nothing takes. They are not among its sites."""
     with_losses: Program | None = None
     """With its dead code and no values, if ``grad`` has left a sum under ``shard_map`` unused."""
     is_jitted: bool = False
@@ -111,7 +112,7 @@ class Program:
         """``constant`` decides how each value that the trace closed over enters the program."""
         jaxpr = internals.constants_as_inputs(closed)
         inputs = [*map(constant, closed.consts), *inputs]
-        kept, dropped = [not item.optional for item in inputs], dropped_placings(jaxpr, attribution)
+        kept, dropped = [not item.optional for item in inputs], unused_calls(jaxpr, attribution)
         live, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(outputs), instantiate=kept)
         with_losses = None
         if _drops_a_sum(jaxpr, live):

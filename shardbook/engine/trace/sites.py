@@ -81,6 +81,12 @@ class Site:
         return internals.public_name(self.primitive) == "psum"
 
     @property
+    def collective(self) -> str:
+        """As the user wrote it."""
+        is_a_mean = any(code.co_name == "pmean" for code, _ in internals.frames(self.equation))
+        return "pmean" if is_a_mean else internals.public_name(self.primitive)
+
+    @property
     def is_all_gather(self) -> bool:
         return internals.COLLECTIVE_KINDS.get(self.primitive) == "all-gather"
 
@@ -210,18 +216,6 @@ def scan_steps(sites: Iterable[Site]) -> int:
 def whereabouts(site: Site | None) -> dict[str, Any]:
     """The fields that place a collective or a buffer in the user's model."""
     return {"scope": site.scope, "stack": site.stack, "recomputed": site.recomputed} if site else {}
-
-
-def dropped_placings(jaxpr: Jaxpr, attribution: Attribution) -> list[Site]:
-    """From before dead code is removed, and so with no place among the others."""
-    equations = list(jaxprs.walk(jaxpr))
-    placings = [x for x in equations if x.primitive.name in internals.PLACING]
-    if not placings:
-        return []
-    ends = (body.outvars for x in equations for body in jaxprs.bodies(x))
-    taken = {id(v) for each in (jaxpr.outvars, *ends, *(x.invars for x in equations)) for v in each}
-    dropped = (x for x in placings if taken.isdisjoint(map(id, x.outvars)))
-    return [Site(-1, None, attribution, equation, {}) for equation in dropped]
 
 
 class Sites:

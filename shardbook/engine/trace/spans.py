@@ -89,7 +89,7 @@ class Spans(Blocks):
 
     @property
     def observations(self) -> Iterator[LocalStep]:
-        open_ended = (x for x in self._used if self._aware.isdisjoint(x.axes))
+        open_ended = (x for x in self._used if x.cause == "first" or self._aware.isdisjoint(x.axes))
         for reach, *others in grouped(open_ended, lambda x: (x.cause, x.axes)):
             site = reach.site
             yield LocalStep(
@@ -124,6 +124,10 @@ class Spans(Blocks):
             return facts - {_DATA}  # What is made of masks is a count, whatever its dtype.
         if site.backward or not parts or _DATA not in facts:
             return facts
+        if (axes := parts.get(-len(shape_of(equation.invars[0])))) and self._takes_one_row(
+            scope.site
+        ):
+            self._used.setdefault(_Reach("first", site, axes), site)
         cause, dims = self._reach(equation, whole_forms.called(site))
         rank = len(shape_of(equation.invars[0]))
         if axes := tuple(axis for dim in dims for axis in parts.get(dim - rank, ())):
@@ -131,6 +135,17 @@ class Spans(Blocks):
                 return facts | {_Reach(cause, site, axes)}
             self._used.setdefault(_Reach(cause, site, axes), site)
         return facts
+
+    def _takes_one_row(self, site: Site) -> bool:
+        """It is ``block[0]``, as after ``pmap``, and nothing else reads that argument."""
+        if site.primitive not in ("slice", "dynamic_slice") or not site.parent:
+            return False
+        equation, (block, *starts) = site.equation, site.equation.invars
+        if site.parent.primitive != "shard_map" or self.sites.maker(block):
+            return False
+        start = self.magnitude_of(starts[0]) if starts else equation.params["start_indices"][0]
+        is_first = start == 0 and shape_of(equation.outvars[0]) == (1, *shape_of(block)[1:])
+        return is_first and self._program.expressions.only_user(site, block) is site
 
     def _reach(self, equation: Equation, called: str) -> tuple[LocalCause, Sequence[int]]:
         name = equation.primitive.name

@@ -15,7 +15,9 @@ from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import bytes_of, shape_of
 from shardbook.engine.trace import whole_forms
 from shardbook.engine.trace.dataflow import NOTHING, Dataflow, Facts, Scope, Unproven, spec_axes
+from shardbook.engine.trace.dropped import dropped_collectives
 from shardbook.engine.trace.local_steps import LocalSteps
+from shardbook.engine.trace.misaligned import Misalignments
 from shardbook.engine.trace.partial_sums import RESHAPING, SUMS, PartialSums
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trace.sites import Site
@@ -24,6 +26,7 @@ from shardbook.engine.trace.wide_sums import wide_sums
 from shardbook.model.observations import (
     FickleDraw,
     LocalStep,
+    MisalignedBlocks,
     Observation,
     OddCollective,
     UnprovenCopies,
@@ -75,6 +78,7 @@ class Suspects(Dataflow):
         return [
             *odd,
             *sums,
+            *self._dropped(),
             *self._early_steps(partial),
             *self._unfinished_products(partial),
             *self._unrelated_rows(partial),
@@ -82,8 +86,13 @@ class Suspects(Dataflow):
             *self._unproven(),
             *local,
             *Spans(self._program, self._shape).observations,
+            *self._misaligned(),
             *self._draws_under_jit(),
         ]
+
+    def _misaligned(self) -> Iterator[MisalignedBlocks]:
+        for site, variables, seen in Misalignments(self.sites).found:
+            yield replace(seen, name=self._program.name_of(site, *variables))
 
     def _unproven(self) -> Iterator[UnprovenCopies]:
         for variable, output in zip(self.sites.jaxpr.outvars, self._program.outputs):
@@ -92,8 +101,15 @@ class Suspects(Dataflow):
                 yield UnprovenCopies(output.name, axes=axes)
 
     def _unrelated_rows(self, partial: PartialSums) -> Iterator[OddCollective]:
-        for total, (axes, user) in partial.across_rows.items():
-            yield replace(self._seen(total, "rows", axes), user=user.source)
+        for total, ((axes, cause), user) in partial.across_rows.items():
+            seen = self._seen(total, cause, axes)
+            yield replace(seen, collective=total.collective, user=user.source)
+
+    def _dropped(self) -> Iterator[OddCollective]:
+        for call in dropped_collectives(self._program.dropped):
+            seen = self._seen(call.site, "dropped", jaxprs.collective_axes(call.site.equation))
+            seen = replace(seen, name=call.name, source=call.source, rewritten=call.assigned)
+            yield replace(seen, collective=call.site.collective)
 
     def _unfinished_products(self, partial: PartialSums) -> Iterable[OddCollective]:
         """One for each line with a product, whatever number of layers and sums follow it."""

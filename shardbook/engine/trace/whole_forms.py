@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import jax
 
 from shardbook.analysis.findings.draft import grouped
-from shardbook.engine.interop import internals, jaxprs
+from shardbook.engine.interop import internals, jaxprs, versions
 from shardbook.engine.reflect import syntax
 from shardbook.engine.trace.blocks import REDUCTIONS, Axes
 from shardbook.engine.trace.sites import Site
@@ -83,7 +83,7 @@ def _length(site: Site, call: ast.Call) -> str:
     return next((str(x.params["shape"][x.params["dimension"]]) for x in iotas), "")
 
 
-def _edits(site: Site, axes: Axes, is_mean: bool) -> list[syntax.Edit]:
+def edits_of(site: Site, axes: Axes, is_mean: bool) -> list[syntax.Edit]:
     call, name = site.call, called(site)
     if not call:
         return []
@@ -116,20 +116,54 @@ def _edits(site: Site, axes: Axes, is_mean: bool) -> list[syntax.Edit]:
 
 def whole_form(site: Site, axes: Axes) -> str:
     """Of the call alone. Empty if it has none."""
-    call, edits = site.call, _edits(site, axes, is_mean=False)
+    call, edits = site.call, edits_of(site, axes, is_mean=False)
     if not (call and edits):
         return ""
     opening, closing = (edit.text for edit in edits)
     return opening + syntax.code_of(site.calls[0].filename, call) + closing
 
 
-def with_its_sum(product: Site, axis: str) -> Rewritten | None:
-    """None for a layer's call, which may add a bias."""
+def psum_around(product: Site, axes: Axes) -> list[syntax.Edit]:
+    """Nothing for a layer's call, which may add a bias."""
     node = syntax.node_of(product.calls[0]) if product.calls else None
     is_bare = isinstance(node, ast.Call) and syntax.is_call_of_jax(node)
     if not (node and (is_bare or isinstance(node, ast.BinOp))):
+        return []
+    return syntax.around(node, f"jax.lax.psum(…, {axes_as_python(axes)})")
+
+
+def with_its_sum(product: Site, axis: str) -> Rewritten | None:
+    edits = psum_around(product, (axis,))
+    return product.statement_with(edits) if edits else None
+
+
+def typed_as_equal(gather: Site) -> list[syntax.Edit]:
+    if not (gather.call and called(gather) == "all_gather"):
+        return []
+    function, keyword = versions.invariant_gather()
+    if keyword:
+        return [syntax.before(gather.call, ""), syntax.one_more_argument(gather.call, keyword)]
+    return [syntax.Edit(syntax.span_of(gather.call.func), function), syntax.after(gather.call, "")]
+
+
+def swapped(all_to_all: ast.Call) -> list[syntax.Edit]:
+    cut = syntax.argument(all_to_all, 2, "split_axis")
+    joined = syntax.argument(all_to_all, 3, "concat_axis")
+    if not (cut and joined and syntax.name_called(all_to_all) == "all_to_all"):
+        return []
+    pairs = (cut, joined), (joined, cut)
+    return [syntax.Edit(syntax.span_of(old), ast.unparse(new)) for old, new in pairs]
+
+
+def with_argument(site: Site, place: int, keyword: str, code: str) -> Rewritten | None:
+    """None if it is given as a variable, as in a helper, which other calls may need as it is."""
+    if not (site.call and called(site) == site.primitive):
         return None
-    return product.statement_with(syntax.around(node, f"jax.lax.psum(…, {axis!r})"))
+    if not (given := syntax.argument(site.call, place, keyword)):
+        return site.statement_with([syntax.one_more_argument(site.call, f"{keyword}={code}")])
+    if any(isinstance(node, ast.Name) for node in ast.walk(given)):
+        return None
+    return site.statement_with([syntax.Edit(syntax.span_of(given), code)])
 
 
 def with_its_own_key(draw: Site, axes: Axes) -> Rewritten | None:
@@ -146,10 +180,13 @@ def with_its_own_key(draw: Site, axes: Axes) -> Rewritten | None:
 
 
 def rewritten(sites: Sequence[Site], axes: Axes, means: Container[Site]) -> tuple[Rewritten, ...]:
-    """Each statement's place and its new code. Empty unless every call has one such form."""
+    return statements((site, edits_of(site, axes, site in means)) for site in sites)
+
+
+def statements(changes: Iterable[tuple[Site, list[syntax.Edit]]]) -> tuple[Rewritten, ...]:
+    """Each one's place and its new code. Empty unless every call has one opening and closing."""
     calls: dict[Expression, tuple[Site, list[syntax.Edit]]] = {}
-    for site in sites:
-        edits = _edits(site, axes, site in means)
+    for site, edits in changes:
         if not edits or calls.setdefault(site.calls[0], (site, edits))[1] != edits:
             return ()
     found = []

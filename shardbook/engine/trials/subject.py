@@ -15,10 +15,10 @@ import jax
 
 from shardbook.engine import pipeline
 from shardbook.engine.execute.options import Options
+from shardbook.engine.functions import as_shapes, trace_function
 from shardbook.engine.interop import versions
 from shardbook.engine.reflect import callers
 from shardbook.engine.reflect.recompiling import EditTree
-from shardbook.engine.trace.functions import as_shapes, trace_function
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trials import edits
 from shardbook.engine.trials.reshards import resharding

@@ -7,8 +7,8 @@ import pytest
 from jax import lax
 from support import run_python, shaped
 
+from shardbook.engine.functions import trace_function
 from shardbook.engine.trace.doubts import first_doubt
-from shardbook.engine.trace.functions import trace_function
 
 ROWS, WHOLE = jax.P("x"), jax.P()
 

@@ -4,7 +4,7 @@ import pytest
 from jax import lax
 from support import shaped
 
-from shardbook.engine.trace.functions import trace_function
+from shardbook.engine.functions import trace_function
 from shardbook.engine.trace.steering import a_callback_steers_a_loop
 
 hidden = jax.extend.core.Primitive("hidden")

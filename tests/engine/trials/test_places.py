@@ -5,9 +5,9 @@ import ast
 import numpy as np
 import pytest
 
+from shardbook.engine.functions import trace_function
 from shardbook.engine.read.causes.constraints import place_for
 from shardbook.engine.reflect import syntax
-from shardbook.engine.trace.functions import trace_function
 
 # The product's own result is a vector's, so the place must be a call around it.
 HELPER = "def layer(h, w):\n    y = h + (h.sum(0) @ w)\n    {}\n"

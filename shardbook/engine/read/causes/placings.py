@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import dis
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -17,17 +16,16 @@ from shardbook.engine.interop.aliases import Var
 from shardbook.engine.interop.dimensions import bytes_of, shape_of
 from shardbook.engine.read.causes.origins import Origins
 from shardbook.engine.reflect import code_files, syntax
+from shardbook.engine.trace.dropped import TREE_MAPS, statements_of
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trace.sites import Site
 from shardbook.model.changes import Assign, StandIn
 from shardbook.model.layout import Spec, axes_in
-from shardbook.model.notation import CONSTRAIN, is_assignable
+from shardbook.model.notation import CONSTRAIN
 from shardbook.model.observations import IdleConstraint, IgnoredPlacement
-from shardbook.model.source import Expression
 
 _PUT = "device_put"
 _LOGICAL = "with_logical_constraint"
-_TREE_MAPS = ("jax.tree.map", "jax.tree_util.tree_map")
 
 
 def _device_keyword(site: Site) -> ast.keyword | None:
@@ -67,7 +65,7 @@ def _binding(site: Site, function: str) -> StandIn | None:
         others = [ast.unparse(x) for x in call.keywords if x is not keyword]
         made = f"{called}({', '.join(given + others)})"
         return StandIn(syntax.whole(at), function, "", f"{made}, {ast.unparse(keyword.value)}")
-    if called in _TREE_MAPS and given[0] == f"jax.{_PUT}":
+    if called in TREE_MAPS and given[0] == f"jax.{_PUT}":
         return StandIn(syntax.whole(at), called, "", ", ".join([function, *given[1:]]))
     return None
 
@@ -126,23 +124,12 @@ def ignored(origins: Origins, placings: Sequence[Site]) -> Iterator[IgnoredPlace
             yield from _of_site(origins, site)
 
 
-def _statement_of(site: Site) -> Expression | None:
-    """The call whose value is dropped, if every call inside it only hands that value on."""
-    handing = itertools.takewhile(lambda at: syntax.taker_of(at) in ("", syntax.RETURN), site.calls)
-    return next(filter(syntax.is_a_statement, handing), None)
-
-
 def dropped(program: Program) -> Iterator[IgnoredPlacement]:
-    for site in program.dropped:
-        at = _statement_of(site)
-        if not (at and isinstance(call := syntax.node_of(at), ast.Call)):
-            continue
-        called = ast.unparse(call.func)
-        arrays = call.args[called in _TREE_MAPS :]
-        name = next((code for code in map(ast.unparse, arrays[:1]) if is_assignable(code)), "")
+    for call in statements_of(x for x in program.dropped if x.primitive in internals.PLACING):
+        site, at, name = call
         yield IgnoredPlacement(
             name,
-            site.source if program.sites.attribution.only_in else at.source,
+            call.source,
             call="The constraint" if site.primitive == internals.CONSTRAINT else site.primitive,
             is_dropped=True,
             nbytes=sum(map(bytes_of, site.equation.outvars)),

@@ -1,0 +1,111 @@
+"""The body of a ``shard_map`` that has no equation yet, read from JAX's own frames.
+
+``tests/engine/diagnosis/test_differing.py`` fails when JAX changes those.
+"""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import traceback
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import PartitionSpec
+
+from shardbook.engine.interop import jaxprs
+from shardbook.engine.interop.aliases import Array, Jaxpr, Var
+from shardbook.engine.interop.dimensions import shape_of
+from shardbook.engine.reflect import code_files
+
+_STAGING = "_shard_map_staging"
+
+
+class Level(NamedTuple):
+    """The steps of one trace: the body's own, or those of a loop or a ``jit`` in it."""
+
+    jaxpr: Jaxpr
+    outer: dict[Var, Var | None]
+    """For its inputs, the variables of the levels before."""
+
+
+class Body(NamedTuple):
+    sizes: dict[str, int]
+    """Of the manual axes."""
+    in_specs: Sequence[PartitionSpec]
+    out_specs: Sequence[PartitionSpec]
+    """Empty if it has not returned."""
+    levels: Sequence[Level]
+
+
+def variable_of(value: Array) -> Var | None:
+    """None for a constant, and under a ``vmap`` that has moved its dimensions."""
+    while isinstance(value, jax.core.Tracer) and not getattr(value, "batch_dim", None):
+        inner = value.primal if hasattr(value, "primal") else value.val
+        if type(value).__name__ == "DynamicJaxprTracer":
+            return inner if jaxprs.is_variable(inner) else None
+        value = inner
+    return None
+
+
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _given(start: FrameType, inputs: Sequence[Var]) -> dict[Var, Var | None]:
+    """They end the arrays of the user's call, which a ``scan`` gives a row at a time."""
+    own = itertools.takewhile(
+        lambda x: code_files.is_framework(x.f_code.co_filename), _outwards(start)
+    )
+    names, rest, keywords, values = inspect.getargvalues([start, *own][-1])
+    leaves = jax.tree.leaves([values.get(name or "") for name in (*names, rest, keywords)])
+    arrays = [x for x in leaves if hasattr(x, "shape")]
+    pairs = list(zip(reversed(inputs), reversed(arrays)))
+    if all(shape_of(inner) in (x.shape, x.shape[1:]) for inner, x in pairs):
+        return {inner: variable_of(x) for inner, x in pairs}
+    return {}
+
+
+def _blank() -> Jaxpr:
+    return jax.make_jaxpr(lambda: ())().jaxpr
+
+
+def _level(start: FrameType, *, is_inner: bool) -> Level:
+    steps: Any = start.f_locals["trace"].frame
+    closed = {v: getattr(x, "canonical", x) for v, x in steps.constvar_to_val.items()}
+    jaxpr = _blank().replace(invars=[*closed, *steps.invars], eqns=steps.get_eqns())
+    outer = {inner: variable_of(x) for inner, x in closed.items()}
+    return Level(jaxpr, outer | _given(start, steps.invars) if is_inner else {})
+
+
+def body_around(frame: FrameType | None) -> Body:
+    """Of the innermost ``shard_map``, as far as it was traced. Empty if JAX has no such frame."""
+    starts: list[FrameType] = []
+    for each in _outwards(frame):
+        if each.f_code.co_name == _STAGING:
+            break
+        if each.f_code.co_name.startswith("trace_to_jaxpr") and "trace" in each.f_locals:
+            starts.insert(0, each)
+    else:
+        return Body({}, (), (), [Level(_blank(), {})])
+    known = each.f_locals
+    manual = known.get("newly_manual_axes", known.get("manual_axes", ()))
+    sizes = {axis: size for axis, size in known["mesh"].shape.items() if axis in manual}
+    if starts:
+        levels = [_level(start, is_inner=start is not starts[0]) for start in starts]
+        return Body(sizes, known["in_specs"], (), levels)
+    out_specs = known["out_specs"] if "out_specs" in known else known["out_specs_thunk"]()
+    return Body(sizes, known["in_specs"], out_specs, [Level(jaxprs.opened(known["jaxpr"]), {})])
+
+
+def refused_body(error: BaseException) -> Body | None:
+    """If its ``out_specs`` could not be proved. Under ``grad``, JAX fails to put that in words."""
+    refusal = error.__context__
+    if not refusal or type(refusal).__name__ != "_RepError":
+        return None
+    *_, (frame, _) = traceback.walk_tb(refusal.__traceback__)
+    return body_around(frame)

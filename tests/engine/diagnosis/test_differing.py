@@ -1,0 +1,123 @@
+"""Errors that need the body's steps so far: how a value is split, and why it differs."""
+
+import re
+
+import numpy as np
+import pytest
+from support import with_fix
+
+SETUP = """mesh = shardbook.mesh(x=2, y=2)
+a, w = (np.random.default_rng(n).normal(size=(16, 16)).astype('float32') / 4 for n in range(2))
+b, ws = w[0], np.stack([w, w.T])
+"""
+
+
+def refusal(nb, cell):
+    return nb.refusal(SETUP, "%mesh x=2 y=2", cell)
+
+
+def check(nb, cell, meant):
+    nb.run(cell)
+    np.testing.assert_allclose(nb["c"], nb.run(meant), atol=1e-5)
+
+
+# A cell; what its error says; and what c must be once the error's lines are copied.
+REWRITTEN = {
+    "a product": ("a[_, x] w[x] -> c[]\nc = a @ w + b", "product on line 2 sums over a dimension that x", "a @ w + b"),
+    "no spec at all": ("a[_, x] w[x] -> c\nc = a @ w", "only a part of it", "a @ w"),
+    "one of two axes": ("a[x, y] w[y] -> c[x]\nh = jnp.dot(a, w)\nc = jnp.tanh(h)", "that y splits", "np.tanh(a @ w)"),
+    "a mean": ("a[x, y] -> c[]\nc = a.mean()", "mean on line 2 covers only each device's block, along (x, y)", "a.mean()"),
+    "two steps": ("a[x, y] -> c[]\nc = a.mean(0).max()", "max on line 2", "a.mean(0).max()"),
+    "two lines": ("a[x] -> c[]\n_top = a.sum()\n_n = (a > 0).sum()\nc = _top / _n", "sum on line 3", "a.sum() / (a > 0).sum()"),
+    "the block's count": ("a[x] -> c[]\nc = a.sum() / len(a)", "pmean", "a.sum() / 16"),
+    "the whole count": ("a[x] -> c[]\nc = a.sum() / 16", "psum", "a.sum() / 16"),
+    "a divisor": ("a[x] -> c[]\nc = lax.psum(a.sum(), 'x') / abs(a).sum()", "sum on line 2", "a.sum() / abs(a).sum()"),
+    "a deviation": ("a[x] -> c[]\nc = a.std(0)", "std on line 2", "a.std(0)"),
+    "in a vmap": ("a[x] -> c[]\nc = jax.vmap(lambda r: r.sum(), 1)(a)", "sum on line 2", "a.sum(0)"),
+    "in a loop": ("a[x] -> c[]\nc = lax.map(lambda w: (a @ w).mean(), ws)", "mean on line 2", "(a @ ws).mean((1, 2))"),
+    "a gather": ("a[x] -> c[]\nc = lax.all_gather(a, 'x', tiled=True)", "gives equal values", "a"),
+    "a dropped mean": ("a[x] -> c[]\nc = a.mean()\nlax.pmean(c, 'x')\nc = c * 2", "pmean on line 3 is not used", "a.mean() * 2"),
+    "weights in a scan": ("a[x] ws[_, x] -> c[x]\nc = lax.scan(lambda h, w: (h @ w, None), a, ws)[0]", "x splits dimension 0 of w, so gather it", "a @ w @ w.T"),
+    "under a checkpoint": ("a[x] w[_, x] -> c[x]\n@jax.checkpoint\ndef _f(h):\n    return h @ w.T\nc = _f(a)", "x splits dimension 0 of w.T, so", "a @ w.T"),
+    "under grad": ("a[x] w[x] -> c[x]\nc = jax.grad(lambda a: (a @ w).sum())(a)", "x splits dimension 0 of w, so", "np.ones((16, 16)) @ w.T"),
+    "two axes in their order": ("a[(y, x)] w[(y, x)] -> c[(y, x)]\nc = a @ w", "(y, x) splits dimension 0 of w, so", "a @ w"),
+    "a gather along the rows": ("a[_, x] w[_, x] -> c[_, x]\nh = lax.all_gather(a, 'x', tiled=True)\nc = h @ w", "all_gather on line 2 joins blocks along dimension 0", "a @ w"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_the_lines_that_an_error_writes_give_what_one_device_computes(bare_nb, name):
+    cell, said, meant = REWRITTEN[name]
+    text = refusal(bare_nb, f"%%shard_map {cell}")
+    assert said in text
+    check(bare_nb, with_fix(f"%%shard_map {cell}", text), meant)
+
+
+@pytest.mark.parametrize("listed", ["", "-> c", "-> c[]", "-> c[x]"])
+@pytest.mark.parametrize(
+    ("given", "result"),
+    [
+        ("a[] w[_, y]", "a @ w"),
+        ("a[x] w[_, y]", "a @ w"),
+        ("a[x, y]", "a.T"),
+        ("a[(y, x)]", "a * 2"),
+        ("a[_, y]", "a.reshape(4, 4, -1)"),
+    ],
+)
+def test_the_spec_that_a_result_is_told_to_take_puts_it_together(bare_nb, given, result, listed):
+    cell = f"%%shard_map {given} {listed}\nc = {result}"
+    if listed:
+        text = refusal(bare_nb, cell)
+    else:
+        text = bare_nb.report(SETUP, "%mesh x=2 y=2", cell)._record.remarks[0]
+    spec = re.search(r"(?:as -> c|the spec )(\[.*?\])", text)[1]
+    if "x" in listed and "x" not in given:
+        spec = spec.replace("x", "_")
+    check(bare_nb, f"%%shard_map {given} -> c{spec}\nc = {result}", result)
+
+
+@pytest.mark.parametrize(
+    "use", ["f", "jax.grad(f)", "jax.jit(jax.value_and_grad(f))", "jax.vmap(f, (0, None))"]
+)
+def test_a_loss_without_its_mean_is_explained_under_any_transformation(bare_nb, use):
+    source = """def loss(w, a):
+    return jnp.tanh(a @ w).mean()
+f = jax.shard_map(loss, mesh=mesh, in_specs=(P(), P('x')), out_specs=P())"""
+    arguments = "ws, a" if "vmap" in use else "w, a"
+    text = bare_nb.refusal(SETUP, source, f"shardbook.explain({use}, {arguments})")
+    assert "can differ along x" in text and "mean on line 2" in text
+    got = bare_nb.run(with_fix(source, text), f"{use}({arguments})")
+    meant = bare_nb.run("f = lambda w, a: jnp.tanh(a @ w).mean()", f"{use}({arguments})")
+    np.testing.assert_allclose(np.hstack(leaves(got)), np.hstack(leaves(meant)), atol=1e-6)
+
+
+def leaves(result):
+    return [np.ravel(x) for x in (result if isinstance(result, tuple) else [result])]
+
+
+@pytest.mark.parametrize(
+    ("cell", "said"),
+    [
+        ("a[x] -> c[]\nc = jnp.argmax(a, 0)", "or first all_gather its operands over x"),
+        ("a[x] w[] -> c[]\nc = sum(jnp.sum(g * g) for g in (a, w))", "that are split otherwise"),
+        ("a[x] -> c[]\nc = lax.axis_index('x')", "or combine the devices' values"),
+    ],
+)
+def test_no_line_is_written_where_none_would_be_right(bare_nb, cell, said):
+    text = refusal(bare_nb, f"%%shard_map {cell}")
+    assert said in text and "\n    " not in text
+
+
+def test_a_gather_is_not_advised_along_a_dimension_that_is_whole(bare_nb):
+    cell = "%%shard_map a[x] w[_, y] b[x] -> c[x, y]\nc = a @ w + b"
+    text = bare_nb.refusal(SETUP, "%mesh x=2 y=4", cell)
+    assert "a @ w is split as P('x', 'y'), and b is split as P('x')" in text
+    assert "all_gather" not in text
+    check(bare_nb, cell.replace("b[x]", "b[y]"), "a @ w + b")
+
+
+def test_an_all_to_all_that_cuts_the_split_again_is_turned_round(bare_nb):
+    cell = "%%shard_map a[x] -> c[_, x]\nc = lax.all_to_all(a, 'x', 0, 1, tiled=True)"
+    text = bare_nb.refusal(SETUP, "%mesh x=8", cell)
+    assert "swap split_axis and concat_axis" in text
+    check(bare_nb, with_fix(cell, text), "a")
