@@ -92,6 +92,7 @@ def unbound_axis(
     error: Exception, scenes: Sequence[Scene], axes: Sequence[str], kind: str | None
 ) -> str | None:
     text, manual = str(error), scenes[0].manual_axes if scenes else set()
+    axes = axes or (scenes[0].mesh_axes if scenes else ())
     # Some versions trip over a bad axis name before they check it.
     if named := re.search(r"(?:unbound axis name:?|type `Manual`. Got axis:) ([^\s.]+)", text):
         return _in_words(_failed_call(error), named[1], axes, kind, manual)

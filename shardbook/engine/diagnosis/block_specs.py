@@ -11,17 +11,16 @@ from typing import Any
 import jax
 
 from shardbook.analysis.findings.draft import with_code
-from shardbook.engine.diagnosis import varying
 from shardbook.engine.diagnosis.explicit import TYPE
 from shardbook.engine.diagnosis.misfits import SPEC, refusal_of, spec_from
 from shardbook.engine.diagnosis.operands import quoted
 from shardbook.engine.diagnosis.scene import Fix, Scene, solve
-from shardbook.engine.interop import internals, layouts, trees
+from shardbook.engine.interop import internals, layouts, trees, unfinished, versions
 from shardbook.engine.reflect import syntax
 from shardbook.engine.reflect.syntax import Edit
 from shardbook.model.errors import no_such_axis
-from shardbook.model.layout import axes_in
-from shardbook.model.notation import axes_as_python
+from shardbook.model.layout import Spec, axes_in
+from shardbook.model.notation import axes_as_python, spec_as_python
 from shardbook.model.units import plural
 
 
@@ -51,34 +50,42 @@ def indivisible(text: str, scenes: Sequence[Scene]) -> str | None:
     return refusal_of(name, _shape(found[1]), spec_from(found[2]), sizes)
 
 
+def _longer_than(name: str, rank: int, side: str, spec: Spec) -> str:
+    return (
+        f"{name} has {plural(rank, 'dimension')}, but shard_map's {side} gives it "
+        f"{spec_as_python(spec)}, with {plural(len(spec), 'entry', 'entries')}."
+        + f"\nGive it a spec of at most {plural(rank, 'entry', 'entries')}."
+        * bool(rank)
+    )
+
+
 def too_long(text: str, scenes: Sequence[Scene]) -> str | None:
-    found = re.search(
-        rf"(in|out)_specs\S* is {SPEC} which has length (\d+).*? shape ({TYPE})", text
-    )
-    if not found:
+    if not (found := re.search(rf"in_specs\S* is {SPEC} which has length.*? shape ({TYPE})", text)):
         return None
-    side, spec, length, its_type = found.groups()
-    rank = len(_shape(its_type))
-    axes = varying.axes_of(its_type) or axes_in(layouts.plain_spec(spec_from(spec)))
-    leaf = re.search(r"\(\*args\)(\S*)", text)
-    name, path = _argument(text, scenes) if side == "in" else ("The result", "")
-    if side == "out" and leaf and leaf[1]:
-        name, path = "The result's leaf ", leaf[1]
-    facts = (
-        f"{name}{path} has {plural(rank, 'dimension')}, but shard_map's {side}_specs gives it "
-        f"P{spec}, with {plural(int(length), 'entry', 'entries')}."
-    )
-    if side == "in" and path and not rank:
-        code = f"jax.tree.map(lambda leaf: jax.P{spec} if jax.numpy.ndim(leaf) else jax.P(), …)"
+    (name, path), rank = _argument(text, scenes), len(_shape(found[2]))
+    facts = _longer_than(name + path, rank, "in_specs", layouts.plain_spec(spec_from(found[1])))
+    if path and not rank:
+        code = f"jax.tree.map(lambda leaf: jax.P{found[1]} if jax.numpy.ndim(leaf) else jax.P(), …)"
         return with_code(f"{facts}\nGive each leaf of {name} its own spec:", code)
-    if rank:
-        return f"{facts}\nGive it a spec of at most {plural(rank, 'entry', 'entries')}."
-    if side == "out" and axes:
-        return (
-            f"{facts}\nTo keep each device's, return it as …[None]. To combine them, return "
-            f"jax.lax.pmean(…, {axes_as_python(axes)}) or psum, and give it P()."
-        )
-    return f"{facts}\nGive it P(), with a spec for each of the others beside it."
+    return facts if rank else f"{facts}\nGive it P(), with a spec for each of the others beside it."
+
+
+def too_long_for_a_result(error: Exception) -> str | None:
+    if not (body := unfinished.refused_body(error, for_a_rank=True)):
+        return None
+    pairs = zip(body.levels[0].jaxpr.outvars, body.out_specs)
+    each = ((x, *unfinished.as_written(body, x, spec)) for x, spec in pairs)
+    result, rank, spec = next(x for x in each if len(x[2]) > x[1])
+    leaf = re.search(r"\(\*args\)(\S+)", str(error))
+    name = f"The result's leaf {leaf[1]}" if leaf else "The result"
+    facts = _longer_than(name, rank, "out_specs", spec)
+    differing = [axis for axis in body.sizes if axis in versions.typed_varying(result.aval)]
+    if rank or not (axes := differing or axes_in(spec)):
+        return facts if rank else f"{facts}\nGive it P()."
+    return (
+        f"{facts}\nTo keep each device's, return it as …[None]. To combine them, return "
+        f"jax.lax.pmean(…, {axes_as_python(axes)}) or psum, and give it P()."
+    )
 
 
 def not_a_spec(text: str) -> str | None:

@@ -98,11 +98,12 @@ def _fixes(scene: Scene) -> Iterator[Fix]:
                         other, f"jax.lax.dynamic_slice_in_dim(…, {start}, {size}, axis={at})"
                     ),
                 )
-        for given, value in scene.parts_stored() if scene.stored(node) is not None else ():
+        own = f"{block}.shape[{dim}]" if scene.stored(node) is not None else str(size)
+        for given, value in scene.parts_stored():
             if isinstance(value, int) and value == whole:
                 yield Fix(
                     f"{whole} is the whole array's size. Use the block's.",
-                    [Edit(syntax.span_of(given), f"{block}.shape[{dim}]")],
+                    [Edit(syntax.span_of(given), own)],
                 )
 
 
@@ -262,17 +263,18 @@ def too_few_to_share(text: str, scenes: Sequence[Scene]) -> str | None:
     )
 
 
-def gradient_of_an_extreme(scenes: Sequence[Scene]) -> str | None:
+def gradient_of_an_extreme(text: str, scenes: Sequence[Scene]) -> str:
+    ways = (
+        "Where the gradient matters, all_gather the values and reduce those. Where it cancels, as "
+        "for the shift in a softmax,"
+    )
     scene = scenes[0] if scenes else None
-    if not (scene and isinstance(call := scene.node, ast.Call) and call.args):
-        return None
-    if scene.called not in ("pmax", "pmin"):
-        return None
+    call = scene.node if scene and scene.called in ("pmax", "pmin") else None
+    if not (scene and isinstance(call, ast.Call) and call.args):
+        # A jit, a loop or a checkpoint is differentiated after its frames have ended.
+        name = "pmin" if "pmin" in text else "pmax"
+        return f"JAX has no gradient for {name}.\n{ways} give it jax.lax.stop_gradient(…) of them."
     edits = syntax.around(call.args[0], "jax.lax.stop_gradient(…)")
     code = syntax.edited(scene.at.filename, edits, *syntax.lines_around(scene.at)).strip()
-    return with_code(
-        f"JAX has no gradient for {scene.code(call.func)}.\nWhere the gradient matters, all_gather "
-        "the values and reduce those. Where it cancels, as for the shift in a softmax, write "
-        f"{scene.source.where} so:",
-        code,
-    )
+    facts = f"JAX has no gradient for {scene.code(call.func)}."
+    return with_code(f"{facts}\n{ways} write {scene.source.where} so:", code)

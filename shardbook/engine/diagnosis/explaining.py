@@ -115,7 +115,7 @@ _ANSWERS: dict[str, Callable[[str, Sequence[Scene]], str | None]] = {
     "(not |un)hashable|object is not iterable": miscalls.traced_or_flat_perm,
     "ordered effects are not supported.*Debug": lambda *_: miscalls.ORDERED_ON_SEVERAL_DEVICES,
     "required keyword argument: 'out_sharding'": lambda _, at: miscalls.needless_auto_axes(at),
-    "Differentiation rule for 'pm(ax|in)'": lambda _, at: blocks.gradient_of_an_extreme(at),
+    "Differentiation rule for 'pm(ax|in)'": blocks.gradient_of_an_extreme,
     "traced array|must (be|have) static": device_index.wanted_as_a_number,
     _NOT_FOR_A_TRACER: block_specs.static_argument,
     _UNLIKE_SHAPES: blocks.unlike_shapes,
@@ -126,7 +126,8 @@ _ANSWERS: dict[str, Callable[[str, Sequence[Scene]], str | None]] = {
 
 def _of_types(error: Exception, scenes: Sequence[Scene], setting: Setting) -> str | None:
     text = str(error)
-    if answer := unproved.unproved_out_specs(error, setting.cell_file):
+    answer = unproved.unproved_out_specs(error, setting.cell_file)
+    if answer := answer or block_specs.too_long_for_a_result(error):
         return answer
     if "Received incompatible devices" in text:
         return devices.incompatible(text, setting.shardings, setting.caller)

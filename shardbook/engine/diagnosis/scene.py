@@ -236,6 +236,11 @@ class Scene:
     def manual_axes(self) -> set[str]:
         return {axis for x in self._blocks_nearby for axis in layouts.manual_axes(x)}
 
+    @property
+    def mesh_axes(self) -> Sequence[str]:
+        """Inside a ``shard_map``."""
+        return next((x.sharding.mesh.axis_names for x in self._blocks_nearby), ())
+
     def body_so_far(self) -> BodySoFar:
         """Of the ``shard_map`` that it is in."""
         return BodySoFar(unfinished.body_around(self._frame), self._cell_file)

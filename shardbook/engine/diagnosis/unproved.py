@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 
-from shardbook.engine.interop import layouts, unfinished, versions
+from shardbook.engine.interop import unfinished, versions
 from shardbook.engine.interop.aliases import Aval
 from shardbook.engine.trace.blocks import spec_with
 from shardbook.engine.trace.dataflow import Facts, spec_axes
@@ -55,9 +55,9 @@ def unproved_out_specs(error: Exception, cell_file: str | None) -> str | None:
     result, spec, missing = first
     axes, body = [x for x in refused.sizes if x in missing], BodySoFar(refused, cell_file)
     which = some_of(re.findall(r"(out_specs\S+) is", str(error)))
-    given = layouts.plain_spec(spec)
+    rank, given = unfinished.as_written(refused, result, spec)
     return (
         f"A shard_map's out_specs call a result replicated{which and ', at '}{which}, but it can "
         f"differ along {format_axes(axes)}.\n"
-        + ways_out(body, body.of(result), result.aval.ndim, axes, given, spec_as_python)
+        + ways_out(body, body.of(result), rank, axes, given, spec_as_python)
     )

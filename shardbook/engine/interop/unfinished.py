@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import operator
 import traceback
 from collections.abc import Iterator, Sequence
 from types import FrameType
@@ -15,10 +16,11 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import PartitionSpec
 
-from shardbook.engine.interop import jaxprs
+from shardbook.engine.interop import jaxprs, layouts
 from shardbook.engine.interop.aliases import Array, Jaxpr, Var
 from shardbook.engine.interop.dimensions import shape_of
 from shardbook.engine.reflect import code_files
+from shardbook.model.layout import Spec
 
 _STAGING = "_shard_map_staging"
 
@@ -38,6 +40,8 @@ class Body(NamedTuple):
     out_specs: Sequence[PartitionSpec]
     """Empty if it has not returned."""
     levels: Sequence[Level]
+    vmaps: int = 0
+    """Each around it may have added a dimension to its results, and to their specs."""
 
 
 def variable_of(value: Array) -> Var | None:
@@ -56,11 +60,13 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _is_not_the_users(frame: FrameType) -> bool:
+    return code_files.is_framework(frame.f_code.co_filename)
+
+
 def _given(start: FrameType, inputs: Sequence[Var]) -> dict[Var, Var | None]:
     """They end the arrays of the user's call, which a ``scan`` gives a row at a time."""
-    own = itertools.takewhile(
-        lambda x: code_files.is_framework(x.f_code.co_filename), _outwards(start)
-    )
+    own = itertools.takewhile(_is_not_the_users, _outwards(start))
     names, rest, keywords, values = inspect.getargvalues([start, *own][-1])
     leaves = jax.tree.leaves([values.get(name or "") for name in (*names, rest, keywords)])
     arrays = [x for x in leaves if hasattr(x, "shape")]
@@ -99,13 +105,24 @@ def body_around(frame: FrameType | None) -> Body:
         levels = [_level(start, is_inner=start is not starts[0]) for start in starts]
         return Body(sizes, known["in_specs"], (), levels)
     out_specs = known["out_specs"] if "out_specs" in known else known["out_specs_thunk"]()
-    return Body(sizes, known["in_specs"], out_specs, [Level(jaxprs.opened(known["jaxpr"]), {})])
+    around = itertools.takewhile(_is_not_the_users, _outwards(each))
+    vmaps = sum(x.f_code.co_name == "_shard_map_batch" for x in around)
+    return Body(
+        sizes, known["in_specs"], out_specs, [Level(jaxprs.opened(known["jaxpr"]), {})], vmaps
+    )
 
 
-def refused_body(error: BaseException) -> Body | None:
-    """If its ``out_specs`` could not be proved. Under ``grad``, JAX fails to put that in words."""
+def refused_body(error: BaseException, *, for_a_rank: bool = False) -> Body | None:
+    """If its ``out_specs`` are not proved, or too long. Under ``grad``, JAX fails to say which."""
     refusal = error.__context__
-    if not refusal or type(refusal).__name__ != "_RepError":
+    if not refusal or type(refusal).__name__ != ("_SpecError" if for_a_rank else "_RepError"):
         return None
     *_, (frame, _) = traceback.walk_tb(refusal.__traceback__)
     return body_around(frame)
+
+
+def as_written(body: Body, result: Var, spec: PartitionSpec) -> tuple[int, Spec]:
+    """A result's rank and spec, without what the ``vmap``s have put in front."""
+    entries = layouts.plain_spec(spec)
+    added = sum(1 for _ in itertools.takewhile(operator.not_, entries[: body.vmaps]))
+    return len(shape_of(result)) - added, entries[added:]

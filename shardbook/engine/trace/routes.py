@@ -56,6 +56,8 @@ def refuse_impossible(sites: Iterable[Site]) -> None:
     for site in sites:
         params = site.equation.params
         perm = params["perm"] if site.primitive == "ppermute" else None
+        if perm and site.backward:
+            perm = [pair[::-1] for pair in perm]
         groups = params.get("axis_index_groups")
         if not ((perm or groups) and site.is_manual):
             continue

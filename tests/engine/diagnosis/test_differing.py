@@ -121,3 +121,38 @@ def test_an_all_to_all_that_cuts_the_split_again_is_turned_round(bare_nb):
     text = bare_nb.refusal(SETUP, "%mesh x=8", cell)
     assert "swap split_axis and concat_axis" in text
     check(bare_nb, with_fix(cell, text), "a")
+
+
+USES = {
+    "as it is": "f",
+    "grad": "jax.grad(lambda v: f(v).sum())",
+    "jvp": "lambda v: jax.jvp(f, (v,), (v,))",
+    "vmap": "lambda v: jax.vmap(f)(v[None])",
+    "a checkpoint": "jax.grad(lambda v: jax.checkpoint(f)(v).sum())",
+}
+# The body and its out_specs; what the error says; and the change that it asks for.
+UNDER_ANY = {
+    "a number": ("jnp.sin(v).mean(), out_specs=P('x')", "has 0 dimensions, but shard_map's out_specs gives it P('x')", ("mean()", "mean()[None]")),
+    "a long spec": ("jnp.sin(v)[0], out_specs=P('x', None)", "at most 1 entry", (", None", "")),
+    "a block": ("jnp.sin(v).T, out_specs=P()", "the spec P(None, 'x')", ("P()", "P(None, 'x')")),
+    "a misspelled axis": ("lax.psum(jnp.sin(v), 'xx'), out_specs=P()", "psum names axis xx", ("'xx'", "'x'")),
+    "the whole size": ("jnp.sin(v).reshape(16, 4, 4), out_specs=P('x')", "reshape(8, 4, 4)", ("(16,", "(8,")),
+    "a perm": ("lax.ppermute(v, 'x', [(0, 1), (1, 2)]), out_specs=P('x')", "the pair (1, 2)", ("(1, 2)", "(1, 0)")),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", UNDER_ANY)
+def test_an_answer_does_not_depend_on_what_transforms_the_shard_map(bare_nb, name):
+    body, said, change = UNDER_ANY[name]
+    source = f"f = jax.shard_map(lambda v: {body}, in_specs=P('x'), mesh=mesh)"
+    for use in USES.values():
+        assert said in bare_nb.refusal(SETUP, source, f"shardbook.explain({use}, a)"), use
+        assert bare_nb.run(source.replace(*change), f"shardbook.explain({use}, a)").memory.total
+
+
+def test_the_gradient_of_a_maximum_in_a_checkpoint(bare_nb):
+    source = "f = jax.shard_map(lambda v: v - lax.pmax(v, 'x'), in_specs=P('x'), out_specs=P('x'), mesh=mesh)"
+    call = f"shardbook.explain({USES['a checkpoint']}, a)"
+    text = bare_nb.refusal(SETUP, source, call)
+    assert "no gradient for pmax" in text and "stop_gradient(…)" in text and "v - lax.pmax" in text
+    assert bare_nb.run(source.replace("pmax(v", "pmax(lax.stop_gradient(v)"), call).memory.total
