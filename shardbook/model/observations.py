@@ -77,11 +77,21 @@ class DifferingCopies(Observation):
     nbytes: int | None
 
 
+class Reason(NamedTuple):
+    """Why a value differs between devices, in words."""
+
+    cause: str
+    fix: str
+    sources: tuple[Source, ...] = ()
+    """The steps that lack a collective. None, if it is its spec that lacks an axis."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class UnprovenCopies(Observation):
     """An output is called replicated, but made from values that differ along these axes."""
 
     axes: tuple[str, ...]
+    reason: Reason | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from shardbook.analysis.findings.draft import Draft, with_code
 from shardbook.model.notation import axes_as_python
-from shardbook.model.observations import Difference, LocalStep
+from shardbook.model.observations import Difference, DifferingCopies, LocalStep, UnprovenCopies
 from shardbook.model.record import Record
 from shardbook.model.units import format_axes
 
@@ -153,7 +153,13 @@ _TELLERS = {
 
 
 def _drafts(record: Record) -> Iterator[Draft]:
+    unproven = () if "replicas-differ" in record.ignored else record.observed(UnprovenCopies)
+    shown = {x.name for x in record.observed(DifferingCopies)}
+    reasons = (x.reason for x in unproven if x.reason and (x.name in shown or not record.ran))
+    told = {source for reason in reasons for source in reason.sources}
     for seen in record.observed(LocalStep):
+        if seen.cause == "statistic" and told >= {seen.source, *seen.others}:
+            continue
         headline, cause, advice = _TELLERS[seen.cause](seen)
         each = (
             with_code(f"For the whole dimension, write {at} so:", x) for at, x in seen.rewritten

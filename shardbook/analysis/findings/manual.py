@@ -244,8 +244,9 @@ def _odd_operand(names: set[str], seen: OddCollective) -> tuple[str, str, str]:
             f"Drop it, {split}",
         )
     effect = "is needless" if seen.cause == "backward" else f"multiplies by {seen.size}"
+    whose = f" of {where}" if seen.source.line else ""
     return (
-        f"The backward pass of {where} has a psum over {along} that {effect}.",
+        f"The backward pass{whose} has a psum over {along} that {effect}.",
         f"With check_vma=False, JAX cannot know that the cotangent is the same along {along}, so "
         "it makes the transpose of a psum another psum.",
         "Drop check_vma=False, or --no-check-vma.",

@@ -13,6 +13,7 @@ from shardbook.model.observations import (
     DifferingCopies,
     FickleDraw,
     Omission,
+    Reason,
     UnprovenCopies,
     UnsummedProduct,
 )
@@ -59,6 +60,11 @@ def _of_copies(record: Record, axes: tuple[str, ...], is_alone: bool) -> tuple[s
     )
 
 
+def _reason_for(name: str, axes: tuple[str, ...], record: Record) -> Reason | None:
+    own = (x for x in record.observed(UnprovenCopies) if (x.name, x.axes) == (name, axes))
+    return next((x.reason for x in own), None)
+
+
 def differing_replicas(record: Record) -> Iterator[Draft]:
     groups = grouped(record.observed(DifferingCopies), lambda x: (variable_of(x.name), x.axes))
     for seen, *rest in groups:
@@ -67,6 +73,8 @@ def differing_replicas(record: Record) -> Iterator[Draft]:
         if rest:
             cause += f" The copies of {leaves_in_words([x.name for x in rest])} differ too."
         product, fix = _of_copies(record, seen.axes, len(groups) == 1)
+        if reason := _reason_for(seen.name, seen.axes, record):
+            product, fix = f" {reason.cause}", reason.fix
         yield Draft(
             seen.name,
             seen.source.line,
@@ -85,6 +93,9 @@ def unproven_replicas(record: Record) -> Iterator[Draft]:
     for group in groups:
         name, axes = group[0].name, group[0].axes
         product, fix = _of_copies(record, axes, len(groups) == 1)
+        is_a_note = not product
+        if reason := group[0].reason:
+            product, fix = f" {reason.cause}", reason.fix
         yield Draft(
             name,
             lines.get(name),
@@ -93,7 +104,7 @@ def unproven_replicas(record: Record) -> Iterator[Draft]:
             "A shard_map's out_specs call a result replicated, though it is made from values that "
             f"differ and no collective joins them. Reading it gives only one of them.{product}",
             fix,
-            deliberate=not product,
+            deliberate=is_a_note,
             in_doubt=True,
         )
 

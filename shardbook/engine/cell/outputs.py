@@ -24,8 +24,9 @@ from shardbook.engine.interop.aliases import Array
 from shardbook.engine.interop.trees import Leaf, Skeleton
 from shardbook.engine.reflect import reachable
 from shardbook.engine.trace.blocks import spec_with
+from shardbook.engine.trace.body_so_far import BodySoFar
 from shardbook.engine.trace.dataflow import NOTHING, Facts, spec_axes
-from shardbook.engine.trace.differing import BodySoFar, unsplit
+from shardbook.engine.trace.differing import Result
 from shardbook.model.errors import ShardbookError, did_you_mean
 from shardbook.model.notation import axis_token, spec_as_signature
 from shardbook.model.units import format_axes
@@ -208,8 +209,11 @@ class OutputSelector:
             if axes := self._differs_along(leaf.value):
                 facts = self._body.of_value(leaf.value)
                 problem = needs_spec(leaf.variable, axes, leaf.value.ndim, facts)
-                why = self._body.why(facts, unsplit(facts, axes)) if is_listed else ""
-                return f"{problem}\n{why}".rstrip()
+                result = Result(facts, leaf.value.ndim, tuple(axes), (), spec_as_signature)
+                reason = self._body.reason(result) if is_listed else None
+                if reason and reason.sources:
+                    return f"{problem}\n{reason.cause}\n{reason.fix}"
+                return problem
         return ""
 
     def _check_output(self, name: str, value: Any, spec: PartitionSpec) -> None:
@@ -225,7 +229,9 @@ class OutputSelector:
             line = self._lines.get(name)
             where = f"On line {line}: {self._cell.body.lines[line - 1].strip()}\n" if line else ""
             facts, given = self._body.of_value(value), layouts.plain_spec(spec)
-            ways = ways_out(self._body, facts, value.ndim, axes, given, spec_as_signature)
+            ways = ways_out(
+                self._body, Result(facts, value.ndim, tuple(axes), given, spec_as_signature)
+            )
             self.unproven = (
                 f"{where}{name} can differ along {format_axes(axes)}, but its spec calls it the "
                 f"same there.\n{ways}"

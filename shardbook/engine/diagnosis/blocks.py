@@ -72,39 +72,54 @@ def _stacks(scene: Scene, call: ast.Call) -> bool:
     return scene.name_of(call.func) == "all_gather" and all(x.arg != "tiled" for x in call.keywords)
 
 
+def _would_fit_whole(scene: Scene, known: dict[ast.expr, Spec], axes: Axes, count: int) -> bool:
+    """Another split may leave as long a block, and then a slice for it would trace too."""
+    dims = ((node, dim_with(spec, axes)) for node, spec in known.items())
+    forms = (
+        (node, f"jax.numpy.repeat(…, {count}, {dim})") for node, dim in dims if dim is not None
+    )
+    return bool(scene.after(Fix("", [x for pair in forms for x in syntax.around(*pair)])))
+
+
 def _fixes(scene: Scene) -> Iterator[Fix]:
     for call in ast.walk(scene.node) if scene.node else ():
         if isinstance(call, ast.Call) and _stacks(scene, call):
             yield Fix(_STACKS, [syntax.one_more_argument(call, "tiled=True")])
-    operands = operands_of(scene)
+    operands, histories = operands_of(scene), _histories(scene)
     is_checked = any(map(versions.typed_varying, operands.values()))
     known = _known_splits(scene)
     cuts = [(x, *cut) for x in known for cut in _cuts(operands[x], known[x], is_checked=is_checked)]
-    for node, dim, axes, whole in sorted(cuts, key=lambda x: x[2][0] not in known[x[0]][x[1]]):
+
+    def rank(node: ast.expr, dim: int, axes: Axes, whole: int) -> tuple[bool, bool]:
+        is_a_guess, count = axes[0] not in known[node][dim], whole // operands[node].shape[dim]
+        return is_a_guess, is_a_guess or not _would_fit_whole(scene, known, axes, count)
+
+    for node, dim, axes, whole in sorted(cuts, key=lambda cut: rank(*cut)):
         block, size, literal = scene.code(node), operands[node].shape[dim], axes_as_python(axes)
+        is_known = axes[0] in known[node][dim]
         cause = f"{format_axes(axes)} splits dimension {dim} of {block}"
-        cause = f"{cause}, so" if axes[0] in known[node][dim] else f"If {cause},"
+        cause = f"{cause}, so" if is_known else f"If {cause},"
         for other, its in ((x, operands[x]) for x in known if x is not node):
-            if whole in its.shape and set(axes) in map(set, _groups(its, is_checked=is_checked)):
+            differs = set(axes) in map(set, _groups(its, is_checked=is_checked))
+            if is_known and not is_checked:
+                differs = histories[other].issuperset(axes)
+            if whole in its.shape and differs:
                 code = f"jax.lax.all_gather(…, {literal}, axis={dim}, tiled=True)"
                 yield Fix(f"{cause} gather it.", syntax.around(node, code))
                 continue
             for at in (at for at, length in enumerate(its.shape) if length == whole):
                 start = f"jax.lax.axis_index({literal}) * {size}"
+                code = f"jax.lax.dynamic_slice_in_dim(…, {start}, {size}, axis={at})"
                 yield Fix(
                     f"{cause} give {scene.code(other)} a spec that splits dimension {at} over "
                     f"{format_axes(axes)}, or take this device's part of it.",
-                    syntax.around(
-                        other, f"jax.lax.dynamic_slice_in_dim(…, {start}, {size}, axis={at})"
-                    ),
+                    syntax.around(other, code),
                 )
         own = f"{block}.shape[{dim}]" if scene.stored(node) is not None else str(size)
         for given, value in scene.parts_stored():
             if isinstance(value, int) and value == whole:
-                yield Fix(
-                    f"{whole} is the whole array's size. Use the block's.",
-                    [Edit(syntax.span_of(given), own)],
-                )
+                sentence = f"{whole} is the whole array's size. Use the block's."
+                yield Fix(sentence, [Edit(syntax.span_of(given), own)])
 
 
 def _in_words(scene: Scene) -> str:

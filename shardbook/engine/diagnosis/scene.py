@@ -27,7 +27,7 @@ from shardbook.engine.interop.aliases import Array, Aval, Jaxpr, PyTree
 from shardbook.engine.reflect import code_files, syntax
 from shardbook.engine.reflect.contents import closure_of
 from shardbook.engine.reflect.syntax import Edit
-from shardbook.engine.trace.differing import BodySoFar
+from shardbook.engine.trace.body_so_far import BodySoFar
 from shardbook.model.source import Expression, Source
 
 _HARMLESS = ("len", "abs", "int", "float", "slice")

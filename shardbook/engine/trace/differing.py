@@ -1,30 +1,40 @@
-"""How a value is split, or why it differs between devices, while its body is still traced."""
+"""Why a value differs between devices, where a spec calls it the same."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
 
 from shardbook.analysis.findings.draft import grouped, with_code
 from shardbook.analysis.findings.manual import dropped_in_words
-from shardbook.engine.interop import internals, jaxprs, unfinished, versions
-from shardbook.engine.interop.aliases import Array, Equation, Jaxpr, Var
+from shardbook.engine.interop import internals, jaxprs, layouts, versions
+from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import shape_of
-from shardbook.engine.reflect import syntax
+from shardbook.engine.reflect.syntax import Edit
 from shardbook.engine.trace import whole_forms
-from shardbook.engine.trace.blocks import REDUCTIONS, Axes, parts_of, reduced_axes, splits_in
-from shardbook.engine.trace.dataflow import NOTHING, Facts, Scope
-from shardbook.engine.trace.dropped import dropped_collectives, unused_calls
-from shardbook.engine.trace.misaligned import CUTTING, Misalignments
-from shardbook.engine.trace.sites import Attribution, Site, Sites
-from shardbook.model.notation import axes_as_python
+from shardbook.engine.trace.blocks import (
+    REDUCTIONS,
+    Axes,
+    Blocks,
+    parts_of,
+    reduced_axes,
+    spec_with,
+    splits_in,
+)
+from shardbook.engine.trace.dataflow import Facts, Scope, spec_axes
+from shardbook.engine.trace.dropped import dropped_collectives
+from shardbook.engine.trace.sites import Site, Sites
+from shardbook.model.layout import Spec
+from shardbook.model.notation import axes_as_python, spec_as_python, spec_as_signature
+from shardbook.model.observations import Reason
 from shardbook.model.source import Expression
 from shardbook.model.units import format_axes
 
 _MOST_LINES = 4
-_WITHOUT_A_SUM = ("argmax", "argmin", "reduce_and", "reduce_or", "reduce_prod")
+_REDUCING = (*REDUCTIONS, "argmax", "argmin", "reduce_and", "reduce_or", "reduce_prod")
+_Kind = Literal["reduction", "product", "gradient", "gather", "other"]
 
 
 class _Origin(NamedTuple):
@@ -32,74 +42,75 @@ class _Origin(NamedTuple):
 
     site: Site
     axis: str
-    kind: str
-    """A "reduction", a "product", a "gather", or any "other"."""
+    kind: _Kind
+
+
+class Result(NamedTuple):
+    """Of a body. Its ``given`` spec lacks ``axes``."""
+
+    facts: Facts
+    rank: int
+    axes: Axes
+    given: Spec
+    spell: Callable[[Spec], str]
 
 
 def _split_axes(*facts: Facts) -> set[str]:
     return {axis for each in facts for axes in splits_in(each).values() for axis in axes}
 
 
-def unsplit(facts: Facts, axes: Sequence[str]) -> list[str]:
-    return [axis for axis in axes if axis not in _split_axes(facts)]
+def _kind_of(name: str, site: Site) -> _Kind:
+    if name in ("dot_general", *_REDUCING) and site.calls:
+        return "gradient" if site.backward else "product" if name == "dot_general" else "reduction"
+    return "gather" if name == "all_gather" and site.calls and not site.backward else "other"
 
 
-class BodySoFar(Misalignments):
-    def __init__(self, body: unfinished.Body, cell_file: str | None) -> None:
-        self.sizes, self._attribution = body.sizes, Attribution(cell_file)
-        self._scope = Scope(manual=frozenset(body.sizes))
+def _axes_of(call: Sequence[_Origin]) -> Axes:
+    return tuple(dict.fromkeys(x.axis for x in call))
+
+
+def _in_words(call: Sequence[_Origin]) -> str:
+    (site, _, kind), along = call[0], format_axes(_axes_of(call))
+    if kind == "gather":
+        return f"all_gather on {site.source.where} gives equal values, but their type varies."
+    if kind == "reduction":
+        name = whole_forms.called(site) or "A reduction"
+        return f"{name} on {site.source.where} covers only each device's block, along {along}."
+    return (
+        f"{'A product on' if kind == 'product' else 'The gradient of'} {site.source.where} sums "
+        f"over a dimension that {along} splits, so each device has only a part of it."
+    )
+
+
+class Differing(Blocks):
+    is_typed = False
+    """Whether JAX's types are to be satisfied, which vary after an ``all_gather`` too."""
+
+    def __init__(self, sites: Sites, unused: Sequence[Site] = ()) -> None:
+        self._dropped = dropped_collectives(unused)
         self._reduced: dict[Expression, set[frozenset[str]]] = defaultdict(set)
         """The axes along which each call reduces. A helper may take unlike arrays."""
         self._order: dict[Site, int] = {}
         self._means: set[Site] = set()
-        first, *inner = body.levels
-        self._unused = unused_calls(first.jaxpr, self._attribution)
-        super().__init__(Sites(first.jaxpr.replace(eqns=[], outvars=[]), self._attribution))
-        specs = [None] * (len(first.jaxpr.invars) - len(body.in_specs)) + list(body.in_specs)
-        blocks = zip(specs, first.jaxpr.invars)
-        self._follow(first.jaxpr, [self.placed(*pair, self._scope.manual) for pair in blocks])
-        for jaxpr, outer in inner:
-            self._follow(jaxpr, [self._known(outer.get(v)) for v in jaxpr.invars])
-
-    def _follow(self, jaxpr: Jaxpr, operands: Sequence[Facts]) -> list[Facts]:
-        self.sites = Sites(jaxpr, self._attribution)
-        return self._jaxpr(self.sites.jaxpr, operands, self._scope)
-
-    def _known(self, variable: Var | None) -> Facts:
-        return NOTHING if variable is None else self.of(variable)
-
-    def of_value(self, value: Array) -> Facts:
-        return self._known(unfinished.variable_of(value))
-
-    def of_result(self, closed: Jaxpr, arguments: Sequence[Array]) -> Facts:
-        """Of an expression that was traced again, on stand-ins for these values."""
-        return self._follow(closed.jaxpr, list(map(self.of_value, arguments)))[0]
+        super().__init__(sites)
 
     def step(self, equation: Equation, operands: Sequence[Facts], scope: Scope) -> Facts:
         facts, name = super().step(equation, operands, scope), equation.primitive.name
-        if not scope.site:
+        if not (scope.site and scope.manual):
             return facts
-        site, kind = scope.site.on_a_line, "other"
-        is_written = site.calls and not site.backward
+        site = scope.site.on_a_line
+        kind, axes = _kind_of(name, site), (_split_axes(*operands) - _split_axes(facts)) & facts
         self._order.setdefault(site, len(self._order))
-        axes = (_split_axes(*operands) - _split_axes(facts)) & facts
         if name in internals.COLLECTIVE_KINDS or name == "axis_index":
             axes = set(jaxprs.collective_axes(equation))
-            kind = "gather" if name == "all_gather" and is_written else kind
-        elif name in (*REDUCTIONS, *_WITHOUT_A_SUM, "dot_general") and is_written:
-            kind = "product" if name == "dot_general" else "reduction"
+        elif kind in ("product", "reduction"):
             self._reduced[site.calls[0]].add(frozenset(axes))
         elif name == "div" and (count := self.magnitude_of(equation.invars[1])):
             sums = (x.site for x in operands[0] if isinstance(x, _Origin) and x.kind == "reduction")
             self._means.update(x for x in sums if self._is_the_blocks_count(x, count))
-        kept = {x for x in facts if not (isinstance(x, _Origin) and x.axis in axes)}
-        varying = axes if kind == "gather" else axes & facts
-        maker = self.sites.maker(equation.invars[0]) if name in CUTTING else None
-        if maker and maker.primitive in internals.COLLECTIVE_KINDS:
-            kept.discard(self._found.get((maker, None)))
-        elif name in internals.COLLECTIVE_KINDS and (seen := self._found.get((site, None))):
-            kept |= {seen} if math.prod(self.sizes[axis] for axis in seen.axes) > 1 else set()
-        return frozenset(kept | {_Origin(site, axis, kind) for axis in varying})
+        kept = frozenset(x for x in facts if not (isinstance(x, _Origin) and x.axis in axes))
+        varying = axes if kind == "gather" and self.is_typed else axes & facts
+        return kept | {_Origin(site, axis, kind) for axis in varying}
 
     def _is_the_blocks_count(self, total: Site, count: float) -> bool:
         """Of its terms, or of its rows."""
@@ -111,69 +122,83 @@ class BodySoFar(Misalignments):
         rows = (shape[dim] for dim, axes in parts_of(equation, facts) if reduced & set(axes))
         return count in (math.prod(shape[dim] for dim in equation.params["axes"]), math.prod(rows))
 
-    def why(self, facts: Facts, axes: Sequence[str]) -> str:
-        """The steps since which it varies along these, and their fix. Empty if not known."""
-        for call in dropped_collectives(self._unused):
+    def _shard_map(self, equation: Equation, operands: list[Facts], scope: Scope) -> list[Facts]:
+        assert scope.site
+        results, params = super()._shard_map(equation, operands, scope), equation.params
+        spell = spec_as_signature if scope.site.is_the_cells else spec_as_python
+        for number, block in enumerate(jaxprs.bodies(equation)[0].outvars):
+            spec, facts = params["out_specs"][number], self.of(block)
+            missing = facts & internals.manual_axes(equation) - spec_axes(spec)
+            if axes := tuple(filter(missing.__contains__, params["mesh"].axis_names)):
+                rank = len(shape_of(block))
+                results[number] |= {Result(facts, rank, axes, layouts.plain_spec(spec), spell)}
+        return results
+
+    def behind(self, output: Var) -> Reason | None:
+        """If just one such result goes into it."""
+        results = [x for x in self.of(output) if isinstance(x, Result)]
+        return self.reason(results[0]) if len(results) == 1 else None
+
+    def reason(self, result: Result) -> Reason | None:
+        facts, rank, axes, given, spell = result
+        for call in self._dropped:
             if set(axes) & set(jaxprs.collective_axes(call.site.equation)):
-                headline, cause, fix = dropped_in_words(
-                    call.site.collective, call.source, call.assigned
-                )
-                return f"{headline} {cause}\n{fix}"
+                *cause, fix = dropped_in_words(call.site.collective, call.source, call.assigned)
+                return Reason(" ".join(cause), fix, (call.source,))
+        if others := [axis for axis in axes if axis not in _split_axes(facts)]:
+            return self._since(facts, others)
+        along, spec = format_axes(axes), spell(spec_with(axes, facts, rank, given))
+        return Reason(
+            f"It is still a block, which {along} splits.",
+            f"Split it over {along}, with the spec {spec}. Or combine the blocks element by "
+            f"element, with jax.lax.psum(…, {axes_as_python(axes)}) or pmean.",
+        )
+
+    def _since(self, facts: Facts, axes: Sequence[str]) -> Reason | None:
         origins = [x for x in facts if isinstance(x, _Origin) and x.axis in axes]
-        is_known = origins and all(x.kind != "other" for x in origins)
-        if not is_known or {x.axis for x in origins} != set(axes):
-            return ""
+        # A gradient has its share whatever its loss lacks.
+        origins = [x for x in origins if x.kind == "gradient"] or origins
+        if any(x.kind == "other" for x in origins) or {x.axis for x in origins} != set(axes):
+            return None
         origins.sort(key=lambda x: (self._order[x.site], axes.index(x.axis)))
         calls = grouped(origins, lambda x: x.site.calls[0])
         causes = list(dict.fromkeys(map(_in_words, calls)))
         changes = ((call[0].site, self._edits(call)) for call in calls)
         lines = whole_forms.statements(changes) if len(causes) <= _MOST_LINES else ()
-        ways = [with_code(f"Write {where} so:", code) for where, code in lines]
-        return "\n".join([*causes[:_MOST_LINES], *(ways or [self._advice(calls[0])])])
+        ways = "\n".join(with_code(f"Write {where} so:", code) for where, code in lines)
+        sources = tuple(call[0].site.source for call in calls)
+        return Reason(" ".join(causes[:_MOST_LINES]), ways or self._advice(calls[0]), sources)
 
     def _is_mixed(self, site: Site) -> bool:
         return len(self._reduced[site.calls[0]]) > 1
 
-    def _edits(self, call: Sequence[_Origin]) -> list[syntax.Edit]:
+    def _edits(self, call: Sequence[_Origin]) -> list[Edit]:
         (site, _, kind), axes = call[0], _axes_of(call)
         if kind == "gather":
             return whole_forms.typed_as_equal(site)
-        if self._is_mixed(site):
+        if kind == "gradient" or self._is_mixed(site):
             return []
         if kind == "product":
             return whole_forms.psum_around(site, axes)
         return whole_forms.edits_of(site, axes, is_mean=site in self._means)
 
     def _advice(self, call: Sequence[_Origin]) -> str:
+        (site, _, kind), axes = call[0], axes_as_python(_axes_of(call))
         along = format_axes(_axes_of(call))
-        if call[0].kind == "gather":
-            return f"Use {versions.spell_invariant_gather(axes_as_python(_axes_of(call)))}."
-        if self._is_mixed(call[0].site):
+        if kind == "gather":
+            return f"Use {versions.spell_invariant_gather(axes)}."
+        if kind == "gradient":
+            return (
+                f"Take jax.lax.psum(…, {axes}) of the gradient, or pmean if each device's loss is "
+                "the mean of its own rows."
+            )
+        if self._is_mixed(site):
             return (
                 "The same code also takes arrays that are split otherwise. Give each a collective "
                 "over only the axes that split it."
             )
-        if whole_forms.is_flax_norm(call[0].site):
-            return f"Give the layer an axis_name, for {along}."
-        if call[0].kind == "product":
-            return f"Take jax.lax.psum of the product over {along}, before any bias."
+        if whole_forms.is_flax_norm(site):
+            return f"Give the layer axis_name={axes}."
+        if kind == "product":
+            return f"Take jax.lax.psum(…, {axes}) of the product alone, before any bias."
         return f"Make the call outside shard_map, or first all_gather its operands over {along}."
-
-
-def _axes_of(call: Sequence[_Origin]) -> Axes:
-    return tuple(dict.fromkeys(x.axis for x in call))
-
-
-def _in_words(call: Sequence[_Origin]) -> str:
-    (site, _, kind), along = call[0], format_axes(_axes_of(call))
-    if kind == "gather":
-        return (
-            f"all_gather on {site.source.where} gives equal values, but JAX types them as varying."
-        )
-    if kind == "product":
-        return (
-            f"A product on {site.source.where} sums over a dimension that {along} splits, so each "
-            "device has only a part of it."
-        )
-    name = whole_forms.called(site) or "A reduction"
-    return f"{name} on {site.source.where} covers only each device's block, along {along}."

@@ -176,6 +176,8 @@ class LocalSteps(Blocks):
             if any(predicate & scope.manual for _, predicate in scope.branches):
                 self._branching.add(site)
             return facts | self._statistic(site, equation, operands)
+        if name == "dot_general":
+            self._multiplied(site, equation, operands)
         if name == "gather":
             self._looked_up(site, equation, operands)
             self._looked_up_by_all(site, equation, operands)
@@ -217,6 +219,18 @@ class LocalSteps(Blocks):
         # One for all the leaves or layers that a line goes through.
         key = site.stack, *site.calls[:1], local.cause, axes
         return frozenset([self._first.setdefault(key, local)])
+
+    def _multiplied(self, site: Site, equation: Equation, operands: Sequence[Facts]) -> None:
+        """A ``one_hot`` picks among the rows of a block, as of a split vocabulary."""
+        shapes = list(map(shape_of, equation.invars))
+        for pair in dimensions.paired(equation)[0]:
+            sides = [(x, dim - len(shape)) for x, dim, shape in zip(operands, pair, shapes)]
+            for (facts, dim), (table, its) in (sides, sides[::-1]):
+                axes = splits_in(table).get(its, ())
+                if Along(axes, its) in table and facts.isdisjoint(axes) and shapes[0][pair[0]] > 1:
+                    for what in (x.what for x in facts if isinstance(x, Along) and x.dim == dim):
+                        if isinstance(what, Site):
+                            self._numbered(what, axes, facts, site)
 
     def _looked_up(self, site: Site, equation: Equation, operands: Sequence[Facts]) -> None:
         """Each row of a block picks its own among all devices', as in a contrastive loss."""

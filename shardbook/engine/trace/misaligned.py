@@ -235,5 +235,5 @@ class Misalignments(Blocks):
             cause="returned",
             axes=tuple(moved),
             specs=(spec_with((), facts, len(shape), given), trimmed(given)),
-            is_the_cells=bool(scope.site.attribution.only_in) and not scope.site.stack,
+            is_the_cells=scope.site.is_the_cells,
         )

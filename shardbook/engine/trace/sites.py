@@ -185,6 +185,11 @@ class Site:
         return layouts.plain_spec(sharding.spec, self.equation.outvars[0].aval.ndim)
 
     @property
+    def is_the_cells(self) -> bool:
+        """For a ``shard_map``: whether its specs are on a magic line."""
+        return bool(self.attribution.only_in) and not self.stack
+
+    @property
     def is_manual(self) -> bool:
         return any(site.primitive == "shard_map" for site in self.lineage())
 

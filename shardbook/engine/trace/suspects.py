@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import bytes_of, shape_of
 from shardbook.engine.trace import whole_forms
 from shardbook.engine.trace.dataflow import NOTHING, Dataflow, Facts, Scope, Unproven, spec_axes
+from shardbook.engine.trace.differing import Differing
 from shardbook.engine.trace.dropped import dropped_collectives
 from shardbook.engine.trace.local_steps import LocalSteps
 from shardbook.engine.trace.misaligned import Misalignments
@@ -98,7 +100,13 @@ class Suspects(Dataflow):
         for variable, output in zip(self.sites.jaxpr.outvars, self._program.outputs):
             unproven = self.unproven_behind(variable) - self._may_agree
             if axes := tuple(filter(unproven.__contains__, self._shape)):
-                yield UnprovenCopies(output.name, axes=axes)
+                yield UnprovenCopies(
+                    output.name, axes=axes, reason=self._differing.behind(variable)
+                )
+
+    @cached_property
+    def _differing(self) -> Differing:
+        return Differing(self.sites, self._program.dropped)
 
     def _unrelated_rows(self, partial: PartialSums) -> Iterator[OddCollective]:
         for total, ((axes, cause), user) in partial.across_rows.items():

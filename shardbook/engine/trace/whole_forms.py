@@ -104,6 +104,8 @@ def edits_of(site: Site, axes: Axes, is_mean: bool) -> list[syntax.Edit]:
             syntax.Edit(inner[2:] + outer[2:], ")"),
         ]
     form = _FORMS["mean" if is_mean and name == "sum" else name]
+    if not site.is_differentiated:
+        form = form.replace("jax.lax.stop_gradient(…)", "…")
     given = ", ".join(map(ast.unparse, [*call.args, *call.keywords]))
     inner_calls = (x for x in ast.walk(call) if isinstance(x, ast.Call) and x is not call)
     if "{mean}" in form and not all(map(syntax.is_call_of_jax, inner_calls)):

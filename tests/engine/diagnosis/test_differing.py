@@ -37,6 +37,8 @@ REWRITTEN = {
     "in a loop": ("a[x] -> c[]\nc = lax.map(lambda w: (a @ w).mean(), ws)", "mean on line 2", "(a @ ws).mean((1, 2))"),
     "a gather": ("a[x] -> c[]\nc = lax.all_gather(a, 'x', tiled=True)", "gives equal values", "a"),
     "a dropped mean": ("a[x] -> c[]\nc = a.mean()\nlax.pmean(c, 'x')\nc = c * 2", "pmean on line 3 is not used", "a.mean() * 2"),
+    "a bias, on a square mesh": ("a[x] w[_, y] b[] -> c[x, y]\nc = a @ w + b", "y splits dimension 1 of a @ w, so", "a @ w + b"),
+    "a weight, on a square mesh": ("a[x, y] w[] -> c[x]\nc = lax.psum(a @ w, 'y')", "y splits dimension 1 of a, so", "a @ w"),
     "weights in a scan": ("a[x] ws[_, x] -> c[x]\nc = lax.scan(lambda h, w: (h @ w, None), a, ws)[0]", "x splits dimension 0 of w, so gather it", "a @ w @ w.T"),
     "under a checkpoint": ("a[x] w[_, x] -> c[x]\n@jax.checkpoint\ndef _f(h):\n    return h @ w.T\nc = _f(a)", "x splits dimension 0 of w.T, so", "a @ w.T"),
     "under grad": ("a[x] w[x] -> c[x]\nc = jax.grad(lambda a: (a @ w).sum())(a)", "x splits dimension 0 of w, so", "np.ones((16, 16)) @ w.T"),
@@ -51,6 +53,35 @@ def test_the_lines_that_an_error_writes_give_what_one_device_computes(bare_nb, n
     text = refusal(bare_nb, f"%%shard_map {cell}")
     assert said in text
     check(bare_nb, with_fix(f"%%shard_map {cell}", text), meant)
+
+
+@pytest.mark.parametrize("name", [*REWRITTEN][: [*REWRITTEN].index("a gather")])
+def test_without_jaxs_check_a_finding_writes_them(bare_nb, name):
+    cell, said, meant = REWRITTEN[name]
+    cell = "%%shard_map --no-check-vma " + cell.replace("-> c\n", "-> c[]\n")
+    (finding,) = bare_nb.report(SETUP, "%mesh x=2 y=2", cell).findings
+    assert finding.code == "replicas-differ" and said in f"{finding.message} {finding.fix}"
+    check(bare_nb, with_fix(cell, finding.fix), meant)
+
+
+def test_a_statistic_that_makes_copies_differ_is_one_finding(bare_nb):
+    cell = """%%shard_map --no-check-vma a[x] -> c[]
+_top = a.max(0)
+c = jnp.log(lax.psum(jnp.exp(a - _top).sum(0), 'x')) + _top"""
+    (finding,) = bare_nb.report(SETUP, "%mesh x=2 y=2", cell).findings
+    check(bare_nb, with_fix(cell, finding.fix), "np.log(np.exp(a).sum(0))")
+
+
+def test_a_gradient_without_its_sum_is_named(bare_nb):
+    cell = "%%shard_map --no-check-vma a[x] w[] -> c[]\nc = jax.grad(lambda w: (a @ w).sum())(w)"
+    (finding,) = bare_nb.report(SETUP, "%mesh x=2 y=2", cell).findings
+    assert "The gradient of line 2" in finding.message and "psum(…, 'x') of the" in finding.fix
+    check(bare_nb, f"{cell}\nc = lax.psum(c, 'x')", "a.T @ np.ones((16, 16))")
+
+
+def test_without_jaxs_check_a_whole_bias_is_not_taken_for_a_block(bare_nb):
+    cell = "%%shard_map --no-check-vma a[x] w[_, y] b[] -> c[x, y]\nc = a @ w + b"
+    check(bare_nb, with_fix(cell, refusal(bare_nb, cell)), "a @ w + b")
 
 
 @pytest.mark.parametrize("listed", ["", "-> c", "-> c[]", "-> c[x]"])

@@ -83,6 +83,10 @@ MISTAKES = {
         "a[x, y] -> c[x, y]\nlabel = 11 - lax.axis_index('x') * 8\nc = a * jax.nn.one_hot(label, 8)", (LOCAL, "note"),
         "write line 2 so", "a * np.eye(16)[11]", None,
     ),
+    "a one_hot into a split table": (
+        "w[x] -> c[]\nc = lax.psum(jax.nn.one_hot(jnp.array([3, 12]), len(w)) @ w, 'x')", (LOCAL, "note"),
+        "one_hot on line 2 gives every device the same positions", "w[[3, 12]]", None,
+    ),
     "one row of several": (
         "a[x] w[] -> c[x]\nc = (a[0] @ w)[None]", (LOCAL, "note"),
         "only the first row of its block of a", "a @ w", ("(a[0] @ w)[None]", "jax.vmap(lambda row: row @ w)(a)"),

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import code_in
+from support import with_fix
 
 LAYER = """mesh = shardbook.mesh(m=4)
 rand = np.random.default_rng(0).standard_normal
@@ -142,8 +142,7 @@ def test_a_product_whose_sum_is_missing_beside_one_that_has_it(bare_nb):
     source = source.replace("out_specs=P()", "out_specs=P(), check_vma=False")
     (finding,) = bare_nb.run(source.format("x @ w"), "shardbook.explain(f, x, w, b)").findings
     assert finding.code == "replicas-differ" and "A product on line 5" in finding.message
-    summed = code_in(finding.fix).replace("…", "x @ w")
-    got = bare_nb.run(source.format(summed), "f(x, w, b)")
+    got = bare_nb.run(with_fix(source.format("x @ w"), finding.fix), "f(x, w, b)")
     np.testing.assert_allclose(got, bare_nb.run("(x + np.sin(x)) @ w"), atol=1e-5)
 
 
