@@ -86,6 +86,11 @@ def _reshaped(before: Shape, after: Shape) -> Pairs:
     return [(dim, new) for dim, new in found if new is not None and before[dim] > 1]
 
 
+def read_order(reshape: Equation) -> Sequence[int]:
+    """It transposes its operand first, as for ``order="F"``."""
+    return reshape.params["dimensions"] or range(len(shape_of(reshape.invars[0])))
+
+
 def paired(product: Equation) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
     """The dimensions that a ``dot_general``'s operands share: those summed, and those kept."""
     summed, kept = product.params["dimension_numbers"]
@@ -206,10 +211,12 @@ def links(equation: Equation, number: int, result: Var) -> Pairs:
     if name == "transpose":
         return zip(params["permutation"], itertools.count())
     if name == "reshape":
-        return _reshaped(before, after)
+        order = read_order(equation)
+        pairs = _reshaped(tuple(before[dim] for dim in order), after)
+        return [(order[dim], new) for dim, new in pairs]
     if name == "broadcast_in_dim":
-        pairs = enumerate(params["broadcast_dimensions"])
-        return [(dim, new) for dim, new in pairs if before[dim] == after[new]]
+        kept_dims = enumerate(params["broadcast_dimensions"])
+        return [(dim, new) for dim, new in kept_dims if before[dim] == after[new]]
     if len(after) != len(before) and (key := _STACKING.get(name)):
         kept = _without(rank := max(len(before), len(after)), [params[key] % rank])
         return enumerate(kept) if len(after) > len(before) else zip(kept, itertools.count())

@@ -96,6 +96,9 @@ def _followed(equation: Equation, operands: Sequence[Facts]) -> Iterator[Along]:
         before, after = shape_of(equation.invars[number]), shape_of(result)
         along = [x for x in facts if isinstance(x, Along) and -x.dim <= len(before)]
         if name == "reshape":
+            order, rank = dimensions.read_order(equation), len(before)
+            along = [x._replace(dim=order.index(x.dim + rank) - rank) for x in along]
+            before = tuple(before[dim] for dim in order)
             yield from (new for fact in along for new in _reshaped(fact, before, after))
             continue
         if name in ("pad", "concatenate"):  # With more at its ends, it is still a device's part.

@@ -1,8 +1,13 @@
 """Blocks that meet or are joined in the wrong place. Each fix is run, and compared with NumPy."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from support import codes, with_fix
+
+import shardbook
 
 SETUP = """mesh = shardbook.mesh(x=2, y=2)
 a, w, v = (np.random.default_rng(n).normal(size=(16, 16)).astype('float32') / 4 for n in range(3))
@@ -216,3 +221,37 @@ def test_a_helpers_dimension_is_not_rewritten_for_all_its_callers(bare_nb):
     cell = "%%shard_map a[_, x] -> c[x]\nc = gather(a, 'x', 0)"
     (finding,) = bare_nb.report(SETUP, "%mesh x=2 y=2", cell).findings
     assert finding.fix.endswith("or gather along 1.")
+
+
+STEPS = {
+    "transposed": jnp.transpose,
+    "a column": lambda v: v[:, 0],
+    "column-major": lambda v: v.reshape(len(v), -1, order="F"),
+    "transposed and reshaped": lambda v: lax.reshape(v, (v.shape[2], *v.shape[:2]), (2, 0, 1)),
+    "merged": lambda v: v.reshape(len(v), -1),
+    "stacked": lambda v: jnp.stack([v] * 4, 1),
+    "picked apart": lambda v: v[np.array([1, 0, 3, 2]), :, np.array([1, 0, 3, 2])],
+    "a product": lambda v: jnp.einsum("abc,abd->dab", v, v),
+    "eigenvalues": lambda v: jnp.linalg.eigvalsh(v[:, :4, :4]),
+    "in a loop": lambda v: lax.map(jnp.transpose, v),
+    "mapped": jax.vmap(lambda rows: rows.sum(0), 1, 1),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_spec_that_gives_the_whole_result_is_no_finding(name):
+    """Every block is a cube, so no size tells one dimension from another."""
+    step, mesh, right = STEPS[name], shardbook.mesh(x=2), 0
+    for dim in range(3):
+        shape = [8 if at == dim else 4 for at in range(3)]
+        array = np.random.default_rng(dim).normal(size=shape).astype("float32")
+        whole = step(jnp.array(array))
+        for place in range(whole.ndim):
+            given, taken = (jax.P(*[None] * n, "x") for n in (dim, place))
+            f = jax.shard_map(step, mesh=mesh, in_specs=given, out_specs=taken)
+            if jax.eval_shape(f, array).shape == whole.shape and np.allclose(
+                jax.jit(f)(array), whole, atol=1e-4
+            ):
+                right += 1
+                assert MISALIGNED not in codes(shardbook.explain(f, array))
+    assert right
