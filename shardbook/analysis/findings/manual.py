@@ -198,11 +198,14 @@ def _partial_product(seen: OddCollective) -> tuple[str, str, str]:
     code = f"jax.lax.psum(…, {axes_as_python(seen.axes)})"
     if seen.rewritten:
         how, code = f"Write {seen.rewritten[0]} so:", seen.rewritten[1]
+    later, fix = "and no sum follows.", with_code(how, code)
+    if seen.collective.startswith("psum"):
+        later = f"and the sum or mean on {seen.user.where} cannot make up for that."
+        fix += f"\nIf the later sum then adds copies, take {along} out of it."
     return (
         f"A product on {where} is used before it is summed over {along}.",
-        f"{parts} A function that is not linear then takes that part, and the sum or mean on "
-        f"{seen.user.where} cannot make up for that.",
-        f"{with_code(how, code)}\nIf the later sum then adds copies, take {along} out of it.",
+        f"{parts} A function that is not linear then takes that part, {later}",
+        fix,
     )
 
 

@@ -42,12 +42,13 @@ def _unlike(seen: MisalignedBlocks) -> Words:
 
 
 def _diagonal(seen: MisalignedBlocks) -> Words:
-    (axis,), (rows, columns) = seen.axes, seen.operands or ("its input", "its weight")
+    along, (rows, columns) = format_axes(seen.axes), seen.operands or ("one operand", "the other")
+    apart = " That is right if the blocks are meant to be apart." * (seen.cause == "pairs")
     return (
         f"The product on {seen.source.where} makes only the blocks on its diagonal.",
-        f"{axis} splits both the rows of {rows} and the columns of {columns}, so a device's rows "
-        "never meet another's columns.",
-        _with_its_line(f"Gather the rows over {axis} first, or gather the columns", seen),
+        f"{along} splits both the rows of {rows} and the columns of {columns}, so a device's rows "
+        f"never meet another's columns.{apart}",
+        _with_its_line(f"Gather the rows over {along} first, or gather the columns", seen),
     )
 
 
@@ -59,7 +60,7 @@ def _gathered(seen: MisalignedBlocks) -> Words:
             f"all_gather on {seen.source.where} joins the blocks of {name} in another order.",
             f"It names {given}, but {right} splits dimension {own}, and the first axis counts the "
             "most.",
-            _with_its_line(f"Gather over {right}", seen),
+            _with_its_line("Gather over the last of those axes, in their order", seen),
         )
     instead = f"Split dimension {at} over {axis} instead"
     if others := seen.specs[0][at]:
@@ -101,7 +102,7 @@ def _returned(seen: MisalignedBlocks) -> Words:
 
 _TELLERS = {
     "unlike": _unlike,
-    "diagonal": _diagonal,
+    **dict.fromkeys(("diagonal", "pairs"), _diagonal),
     "gathered": _gathered,
     "exchanged": _exchanged,
     "returned": _returned,

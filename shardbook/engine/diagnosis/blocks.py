@@ -7,7 +7,6 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from shardbook.analysis.findings.draft import with_code
 from shardbook.analysis.findings.misaligned import misalignment_in_words
@@ -18,7 +17,6 @@ from shardbook.engine.interop.aliases import Aval
 from shardbook.engine.reflect import syntax
 from shardbook.engine.reflect.syntax import Edit
 from shardbook.engine.trace import whole_forms
-from shardbook.engine.trace.dataflow import Facts
 from shardbook.engine.trace.misaligned import known_splits
 from shardbook.model.layout import Spec, dim_with
 from shardbook.model.notation import axes_as_python, spec_as_python
@@ -43,16 +41,20 @@ def _groups(aval: Aval, *, is_checked: bool) -> dict[Axes, int]:
     return {group: count for group, count in sizes.items() if count > 1}
 
 
-def _histories(scene: Scene) -> dict[ast.expr, Facts]:
-    """What the steps so far say of each operand."""
-    body = scene.body_so_far()
-    each = ((node, scene.traced(scene.code(node))) for node in operands_of(scene))
-    return {node: body.of_result(x.closed, x.arguments) for node, x in each if x}
+class _Operands:
+    """A refused expression's arrays, and what the steps so far say of them."""
 
+    def __init__(self, scene: Scene) -> None:
+        self.types, self._body = operands_of(scene), scene.body_so_far()
+        each = ((node, scene.traced(node)) for node in self.types)
+        self.facts = {node: self._body.of_result(x.closed, x.arguments) for node, x in each if x}
+        self.splits = {
+            x: known_splits(facts, self.types[x].ndim) for x, facts in self.facts.items()
+        }
 
-def _known_splits(scene: Scene) -> dict[ast.expr, Spec]:
-    operands = operands_of(scene)
-    return {x: known_splits(facts, operands[x].ndim) for x, facts in _histories(scene).items()}
+    @property
+    def misaligned(self) -> MisalignedBlocks | None:
+        return self._body.first_in(*self.facts.values())
 
 
 def _cuts(aval: Aval, known: Spec, *, is_checked: bool) -> Iterator[tuple[int, Axes, int]]:
@@ -85,10 +87,13 @@ def _fixes(scene: Scene) -> Iterator[Fix]:
     for call in ast.walk(scene.node) if scene.node else ():
         if isinstance(call, ast.Call) and _stacks(scene, call):
             yield Fix(_STACKS, [syntax.one_more_argument(call, "tiled=True")])
-    operands, histories = operands_of(scene), _histories(scene)
+    seen = _Operands(scene)
+    operands, known = seen.types, seen.splits
     is_checked = any(map(versions.typed_varying, operands.values()))
-    known = _known_splits(scene)
     cuts = [(x, *cut) for x in known for cut in _cuts(operands[x], known[x], is_checked=is_checked)]
+
+    if any(map(any, known.values())):  # Then it is also known which of them differ at all.
+        cuts = [cut for cut in cuts if seen.facts[cut[0]].issuperset(cut[2])]
 
     def rank(node: ast.expr, dim: int, axes: Axes, whole: int) -> tuple[bool, bool]:
         is_a_guess, count = axes[0] not in known[node][dim], whole // operands[node].shape[dim]
@@ -100,9 +105,8 @@ def _fixes(scene: Scene) -> Iterator[Fix]:
         cause = f"{format_axes(axes)} splits dimension {dim} of {block}"
         cause = f"{cause}, so" if is_known else f"If {cause},"
         for other, its in ((x, operands[x]) for x in known if x is not node):
-            differs = set(axes) in map(set, _groups(its, is_checked=is_checked))
-            if is_known and not is_checked:
-                differs = histories[other].issuperset(axes)
+            varying = {axis for group in _groups(its, is_checked=is_checked) for axis in group}
+            differs = (seen.facts[other] if is_known else varying) & set(axes)
             if whole in its.shape and differs:
                 code = f"jax.lax.all_gather(…, {literal}, axis={dim}, tiled=True)"
                 yield Fix(f"{cause} gather it.", syntax.around(node, code))
@@ -151,33 +155,41 @@ def _stacked_earlier(scene: Scene) -> str | None:
     return None
 
 
-def _misjoined(scene: Scene) -> str | None:
-    """An operand comes from blocks that were joined along another dimension than their split."""
-    facts = (fact for history in _histories(scene).values() for fact in history)
-    gathers = (fact for fact in facts if isinstance(fact, MisalignedBlocks))
-    if not (first := min(gathers, key=lambda x: (x.source.line or 0, x.specs), default=None)):
+def _misaligned_earlier(scene: Scene) -> str | None:
+    first = _Operands(scene).misaligned
+    if not first or first.cause == "pairs":
         return None
-    draft = misalignment_in_words(
-        first if first.source.line else replace(first, source=scene.source)
-    )
-    return f"{draft.headline}\n{draft.fix}"
+    draft = misalignment_in_words(first)
+    return f"{draft.message}\n{draft.fix}"
 
 
-def _both_split(scene: Scene) -> str | None:
-    split = [(scene.code(node), spec) for node, spec in _known_splits(scene).items() if any(spec)]
-    each = ", and ".join(f"{name} is split as {spec_as_python(spec)}" for name, spec in split)
+def _split_unlike(scene: Scene) -> str | None:
+    """Several are split; or one is, and another has its whole shape."""
+    seen = _Operands(scene)
+    split = {node: spec for node, spec in seen.splits.items() if any(spec)}
+    words = [
+        f"{scene.code(node)} is split as {spec_as_python(spec)}" for node, spec in split.items()
+    ]
+    for node, spec in split.items():
+        block, sizes = seen.types[node].shape, seen.types[node].sharding.mesh.shape
+        whole = tuple(n * math.prod(sizes[x] for x in axes) for n, axes in zip(block, spec))
+        words += (
+            f"{scene.code(x)} is whole"
+            for x, its in seen.types.items()
+            if its.shape == whole and x not in split
+        )
     advice = "Dimensions that meet here need the same axes, from their specs or their collectives."
-    return f"{each}.\n{advice}" if len(split) > 1 else None
+    return f"{', and '.join(dict.fromkeys(words))}.\n{advice}" if len(words) > 1 else None
 
 
 def unlike_shapes(text: str, scenes: Sequence[Scene]) -> str | None:
     """None unless they differ by the number of blocks."""
     own = list(filter(_is_manual, scenes[:1]))
-    earlier = (cause(scene) for scene in own for cause in (_stacked_earlier, _misjoined))
+    earlier = (cause(scene) for scene in own for cause in (_stacked_earlier, _misaligned_earlier))
     answer = next(filter(None, earlier), None)
     solved = None if answer else solve(filter(_is_manual, scenes), _fixes)
     if not solved:
-        answer = answer or next(map(_both_split, own), None)
+        answer = answer or next(map(_split_unlike, own), None)
         return answer and f"{_in_words(own[0])}\n{quoted(text)}\n{answer}"
     answer = f"{_in_words(solved.scene)}\n{quoted(text)}\n{solved.text}"
     if "dynamic_slice_in_dim" in solved.text and re.search("contracting|label", text):
@@ -259,7 +271,7 @@ def _the_other_way(scene: Scene) -> Iterator[Fix]:
     axis, cut = (
         scene.stored(syntax.argument(call, *x)) for x in [(1, "axis_name"), (2, "split_axis")]
     )
-    known = _known_splits(scene).get(call.args[0], ()) if call.args else ()
+    known = _Operands(scene).splits.get(call.args[0], ()) if call.args else ()
     if isinstance(cut, int) and known and axis in known[cut]:
         sentence = f"{axis} already splits that one, so swap split_axis and concat_axis."
         yield Fix(sentence, whole_forms.swapped(call))

@@ -195,15 +195,18 @@ class Scene:
         return jax.tree.leaves([value for _, value in self.parts_stored()])
 
     def traced(
-        self, code: str, prelude: str = "", more: Mapping[str, Any] | None = None
+        self, code: str | ast.expr, prelude: str = "", more: Mapping[str, Any] | None = None
     ) -> Traced | None:
-        """On stand-ins for its arrays. None if JAX refuses that too, in whatever way."""
-        source, found = f"{prelude}\nshardbook_value = ({code})", list[Traced]()
+        """On stand-ins for its arrays. None if JAX refuses that too, in whatever way.
+
+        Given one of its own nodes, the steps keep their place in the user's file.
+        """
+        found: list[Traced] = []
 
         def evaluate(*stand_ins: Array) -> list[Array]:
             known = dict(zip(map(id, read), stand_ins))
             scope = tracers.replaced(lambda x: known[id(x)], names, attributes)
-            exec(source, scope := {**scope, "jax": jax})
+            exec(compile(tree, filename, "exec"), scope := {**scope, "jax": jax})
             types.append(jax.tree.map(jax.typeof, scope["shardbook_value"]))
             return jax.tree.leaves(scope["shardbook_value"])
 
@@ -214,7 +217,10 @@ class Scene:
 
         types: list[PyTree] = []
         with contextlib.suppress(Exception), contextlib.redirect_stdout(io.StringIO()):
-            tree = ast.parse(source)
+            value = code if isinstance(code, str) else "..."
+            tree, filename = ast.parse(f"{prelude}\nshardbook_value = ({value})"), "<string>"
+            if isinstance(code, ast.expr) and isinstance(last := tree.body[-1], ast.Assign):
+                last.value, filename = code, self.at.filename
             names = self.names_in(tree, more)
             attributes = {x.attr for x in ast.walk(tree) if isinstance(x, ast.Attribute)}
             read = tracers.found_in(list(names.values()), attributes)

@@ -17,6 +17,7 @@ from shardbook.model.layout import Spec, axes_in, trimmed, with_axes
 
 Axes = tuple[str, ...]
 REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min")
+_OFFSETTING = {"axis_index", "mul", "add", "lt", "select_n", *internals.RELABELLING}
 _RESIDUAL = object()
 """Straight from a ``shard_map``, under a spec that may mean no split."""
 
@@ -109,17 +110,22 @@ def _followed(equation: Equation, operands: Sequence[Facts]) -> Iterator[Along]:
             yield from (fact._replace(dim=new - len(after)) for fact in own)
 
 
+def _split_further(operand: Facts, dim: int, axes: Axes) -> Along:
+    before = splits_in(operand).get(dim, ())
+    others = (axis for axis in before if axis not in axes)
+    return Along(
+        (*others, *axes), dim, is_merged=bool(before) and Along(before, dim) not in operand
+    )
+
+
 def _changed_split(equation: Equation, operand: Facts, axes: Axes) -> Iterator[Along]:
     """Of the dimension that is gathered or scattered, where other axes may split it too."""
     params, rank = equation.params, len(shape_of(equation.outvars[0]))
     dim = params.get("scatter_dimension", params.get("all_gather_dimension")) % rank - rank
-    before = splits_in(operand).get(dim, ())
-    others = tuple(axis for axis in before if axis not in axes)
-    is_one_run = not before or Along(before, dim) in operand
     if "scatter_dimension" in params:
-        yield Along((*others, *axes), dim, is_merged=not is_one_run)
-    elif others:
-        yield Along(others, dim, is_merged=not is_one_run or before != (*others, *axes))
+        yield _split_further(operand, dim, axes)
+    elif others := tuple(x for x in splits_in(operand).get(dim, ()) if x not in axes):
+        yield Along(others, dim, is_merged=Along((*others, *axes), dim) not in operand)
 
 
 def _moved_split(all_to_all: Equation, operand: Facts, axes: Axes) -> Iterator[Along]:
@@ -158,15 +164,43 @@ class Blocks(Dataflow):
         splits = {Along(tuple(axes), dim - rank) for dim, axes in enumerate(entries) if axes}
         return super().placed(spec, block, manual) | splits
 
-    def is_transposed(self, atom: Var) -> bool:
-        maker = self.sites.maker_past(atom, (*internals.CASTS, "convert_element_type"))
-        return bool(maker and maker.primitive == "transpose")
+    def weight_of(self, product: Equation) -> int | None:
+        """Which operand that is, if it sums over features as ``h @ w`` does.
+
+        Attention and a gradient sum over rows, or transpose one side.
+        """
+        (summed, kept), ends = product.params["dimension_numbers"], []
+        for atom, dims in zip(product.invars, summed):
+            maker = self.sites.maker_past(atom, (*internals.CASTS, "convert_element_type"))
+            if kept[0] or (maker and maker.primitive == "transpose"):
+                return None
+            ends.append((0 in dims, len(shape_of(atom)) - 1 in dims))
+        return ends.index((True, False)) if {*ends} == {(True, False), (False, True)} else None
+
+    def _own_part(self, cut: Equation, operands: Sequence[Facts]) -> Iterator[Along]:
+        """Each device along one axis takes its share of a dimension, by ``axis_index``."""
+        (array, *starts), after = cut.invars, shape_of(cut.outvars[0])
+        for dim, (start, facts, size) in enumerate(zip(starts, operands[1:], after), -len(after)):
+            axes = [fact for fact in facts if isinstance(fact, str)]
+            if len(axes) != 1 or axes[0] in operands[0] or not self._is_a_place(start):
+                continue
+            if shape_of(array)[dim] == size * start.aval.sharding.mesh.shape.get(axes[0], 0):
+                yield _split_further(operands[0], dim, (axes[0],))
+
+    def _is_a_place(self, atom: Var) -> bool:
+        """Computed from ``axis_index`` and numbers alone, with no turn round a ring."""
+        if not (maker := self.sites.maker(atom)):
+            return not jaxprs.is_variable(atom)
+        is_plain = maker.primitive in _OFFSETTING
+        return is_plain and all(map(self._is_a_place, maker.equation.invars))
 
     def step(self, equation: Equation, operands: Sequence[Facts], scope: Scope) -> Facts:
         facts = super().step(equation, operands, scope) - {_RESIDUAL}
         if not (scope.manual and equation.outvars):
             return facts
         along = set(_followed(equation, operands))
+        if equation.primitive.name == "dynamic_slice":
+            along.update(self._own_part(equation, operands))
         if kind := internals.COLLECTIVE_KINDS.get(equation.primitive.name):
             axes = tuple(x for x in jaxprs.collective_axes(equation) if x in scope.manual)
             along = {x for x in along if isinstance(x.what, Site) or {*axes}.isdisjoint(x.what)}

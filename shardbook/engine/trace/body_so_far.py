@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
-from shardbook.engine.interop import internals, unfinished
-from shardbook.engine.interop.aliases import Array, Equation, Jaxpr, Var
+from shardbook.engine.interop import unfinished
+from shardbook.engine.interop.aliases import Array, Jaxpr, Var
 from shardbook.engine.trace.dataflow import NOTHING, Facts, Scope
 from shardbook.engine.trace.differing import Differing
 from shardbook.engine.trace.dropped import unused_calls
-from shardbook.engine.trace.misaligned import CUTTING, Misalignments
 from shardbook.engine.trace.sites import Attribution, Sites
 
 
-class BodySoFar(Differing, Misalignments):
-    """Blocks that a collective has joined in the wrong place keep that as a fact."""
-
+class BodySoFar(Differing):
     is_typed = True
 
     def __init__(self, body: unfinished.Body, cell_file: str | None) -> None:
-        self._sizes, self._attribution = body.sizes, Attribution(cell_file)
+        self._attribution = Attribution(cell_file)
         self._scope = Scope(manual=frozenset(body.sizes))
         (first, _), *inner = body.levels
         empty = Sites(first.replace(eqns=[], outvars=[]), self._attribution)
@@ -43,15 +39,3 @@ class BodySoFar(Differing, Misalignments):
     def of_result(self, closed: Jaxpr, arguments: Sequence[Array]) -> Facts:
         """Of an expression that was traced again, on stand-ins for these values."""
         return self._follow(closed.jaxpr, list(map(self.of_value, arguments)))[0]
-
-    def step(self, equation: Equation, operands: Sequence[Facts], scope: Scope) -> Facts:
-        facts, name = super().step(equation, operands, scope), equation.primitive.name
-        if name in CUTTING and (maker := self.sites.maker(equation.invars[0])):
-            return facts - {self._found.get((maker, None))}
-        is_a_collective = scope.site and name in internals.COLLECTIVE_KINDS
-        seen = self._found.get((scope.site, None)) if scope.site and is_a_collective else None
-        return (
-            facts | {seen}
-            if seen and math.prod(map(self._sizes.__getitem__, seen.axes)) > 1
-            else facts
-        )

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from shardbook.analysis.findings.draft import grouped, with_code
 from shardbook.analysis.findings.manual import dropped_in_words
+from shardbook.analysis.findings.misaligned import misalignment_in_words
 from shardbook.engine.interop import internals, jaxprs, layouts, versions
 from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import shape_of
@@ -17,7 +18,6 @@ from shardbook.engine.trace import whole_forms
 from shardbook.engine.trace.blocks import (
     REDUCTIONS,
     Axes,
-    Blocks,
     parts_of,
     reduced_axes,
     spec_with,
@@ -25,6 +25,7 @@ from shardbook.engine.trace.blocks import (
 )
 from shardbook.engine.trace.dataflow import Facts, Scope, spec_axes
 from shardbook.engine.trace.dropped import dropped_collectives
+from shardbook.engine.trace.misaligned import Misalignments
 from shardbook.engine.trace.sites import Site, Sites
 from shardbook.model.layout import Spec
 from shardbook.model.notation import axes_as_python, spec_as_python, spec_as_signature
@@ -33,6 +34,8 @@ from shardbook.model.source import Expression
 from shardbook.model.units import format_axes
 
 _MOST_LINES = 4
+_AT_FAULT = ("unlike", "diagonal", "pairs")
+"""No spec and no later collective makes up for these."""
 _REDUCING = (*REDUCTIONS, "argmax", "argmin", "reduce_and", "reduce_or", "reduce_prod")
 _Kind = Literal["reduction", "product", "gradient", "gather", "other"]
 
@@ -82,7 +85,7 @@ def _in_words(call: Sequence[_Origin]) -> str:
     )
 
 
-class Differing(Blocks):
+class Differing(Misalignments):
     is_typed = False
     """Whether JAX's types are to be satisfied, which vary after an ``all_gather`` too."""
 
@@ -90,8 +93,9 @@ class Differing(Blocks):
         self._dropped = dropped_collectives(unused)
         self._reduced: dict[Expression, set[frozenset[str]]] = defaultdict(set)
         """The axes along which each call reduces. A helper may take unlike arrays."""
-        self._order: dict[Site, int] = {}
+        self._numbers: dict[Site, int] = {}
         self._means: set[Site] = set()
+        self._layers: set[Site] = set()
         super().__init__(sites)
 
     def step(self, equation: Equation, operands: Sequence[Facts], scope: Scope) -> Facts:
@@ -100,7 +104,7 @@ class Differing(Blocks):
             return facts
         site = scope.site.on_a_line
         kind, axes = _kind_of(name, site), (_split_axes(*operands) - _split_axes(facts)) & facts
-        self._order.setdefault(site, len(self._order))
+        self._numbers.setdefault(site, len(self._numbers))
         if name in internals.COLLECTIVE_KINDS or name == "axis_index":
             axes = set(jaxprs.collective_axes(equation))
         elif kind in ("product", "reduction"):
@@ -108,7 +112,13 @@ class Differing(Blocks):
         elif name == "div" and (count := self.magnitude_of(equation.invars[1])):
             sums = (x.site for x in operands[0] if isinstance(x, _Origin) and x.kind == "reduction")
             self._means.update(x for x in sums if self._is_the_blocks_count(x, count))
-        kept = frozenset(x for x in facts if not (isinstance(x, _Origin) and x.axis in axes))
+        if kind == "product" and axes and self.weight_of(equation) is not None:
+            self._layers.add(site)
+        # A collective makes up for what came before. Another step does too, except for a layer.
+        ended = (x for x in facts if isinstance(x, _Origin) and x.axis in axes)
+        kept = facts - {
+            x for x in ended if name in internals.COLLECTIVE_KINDS or x.site not in self._layers
+        }
         varying = axes if kind == "gather" and self.is_typed else axes & facts
         return kept | {_Origin(site, axis, kind) for axis in varying}
 
@@ -145,7 +155,11 @@ class Differing(Blocks):
             if set(axes) & set(jaxprs.collective_axes(call.site.equation)):
                 *cause, fix = dropped_in_words(call.site.collective, call.source, call.assigned)
                 return Reason(" ".join(cause), fix, (call.source,))
-        if others := [axis for axis in axes if axis not in _split_axes(facts)]:
+        if self.is_typed and (seen := self.first_in(facts)) and seen.cause in _AT_FAULT:
+            draft = misalignment_in_words(seen)
+            return Reason(f"{draft.headline} {draft.cause}", draft.fix, (seen.source,))
+        partial = {x.axis for x in facts if isinstance(x, _Origin) and x.site in self._layers}
+        if others := [axis for axis in axes if axis not in _split_axes(facts) - partial]:
             return self._since(facts, others)
         along, spec = format_axes(axes), spell(spec_with(axes, facts, rank, given))
         return Reason(
@@ -160,7 +174,7 @@ class Differing(Blocks):
         origins = [x for x in origins if x.kind == "gradient"] or origins
         if any(x.kind == "other" for x in origins) or {x.axis for x in origins} != set(axes):
             return None
-        origins.sort(key=lambda x: (self._order[x.site], axes.index(x.axis)))
+        origins.sort(key=lambda x: (self._numbers[x.site], axes.index(x.axis)))
         calls = grouped(origins, lambda x: x.site.calls[0])
         causes = list(dict.fromkeys(map(_in_words, calls)))
         changes = ((call[0].site, self._edits(call)) for call in calls)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -14,17 +15,18 @@ from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import shape_of
 from shardbook.engine.reflect import syntax
 from shardbook.engine.trace import whole_forms
-from shardbook.engine.trace.blocks import REDUCTIONS, Along, Axes, Blocks, spec_with
+from shardbook.engine.trace.blocks import REDUCTIONS, Along, Axes, Blocks, spec_with, splits_in
 from shardbook.engine.trace.dataflow import Facts, Scope
 from shardbook.engine.trace.sites import Site, Sites
 from shardbook.model.layout import Spec, trimmed, with_axes
 from shardbook.model.notation import axes_as_python
-from shardbook.model.observations import MisalignedBlocks, Rewritten
+from shardbook.model.observations import MisalignedBlocks
 
-CUTTING = {"reshape", "split", "slice", "dynamic_slice", "gather", *REDUCTIONS} | {
+_CUTTING = {"reshape", "split", "slice", "dynamic_slice", "gather", *REDUCTIONS} | {
     "argmax", "argmin", "top_k", "sort"
 }  # fmt: skip
 """After these, it may no longer matter how blocks were joined."""
+_JOININGS = ("gathered", "exchanged")
 
 
 def known_splits(facts: Facts, rank: int) -> Spec:
@@ -54,23 +56,99 @@ def _meeting(equation: Equation) -> Iterator[tuple[tuple[int, int], tuple[int, i
             yield from (((one, dim), (other, dim)) for dim in alike)
 
 
-def _two_operands(site: Site) -> tuple[ast.expr, ...]:
-    """Where the line has them in the equation's order. An einsum may swap its own."""
+def _two_operands(site: Site, *, is_a_layer: bool = False) -> tuple[ast.expr, ...]:
+    """In the equation's order. An einsum may swap its own, but a layer's weight comes second."""
     match syntax.node_of(site.calls[0]) if site.calls else None:
         case ast.BinOp(left, _, right) | ast.AugAssign(left, _, right):
             return left, right
         case ast.Call(_, [left, right]) if whole_forms.called(site) in ("dot", "matmul"):
             return left, right
+        case ast.Call(_, [ast.Constant(str(letters)), left, right]) if is_a_layer:
+            first, second, *_ = re.split(",|->", letters.replace(" ", ""))
+            return (left, right) if first[-1] in second and second[0] in first else (right, left)
     return ()
 
 
-def _spelled(site: Site) -> tuple[str, ...]:
-    return tuple(syntax.code_of(site.calls[0].filename, node) for node in _two_operands(site))
+def _spelled(site: Site, nodes: Sequence[ast.expr]) -> tuple[str, ...]:
+    return tuple(syntax.code_of(site.calls[0].filename, node) for node in nodes)
 
 
-def _with_columns_gathered(product: Site, axis: str) -> Rewritten | None:
-    nodes, form = _two_operands(product), f"jax.lax.all_gather(…, {axis!r}, axis=1, tiled=True)"
-    return product.statement_with(syntax.around(nodes[1], form)) if nodes else None
+def _gathered_with(axis: str, axes: Axes) -> Axes:
+    """A gather over an axis alone would interleave the blocks of those behind it."""
+    return axes[axes.index(axis) :]
+
+
+def _gathered(site: Site, over: Axes, operand: Facts) -> MisalignedBlocks | None:
+    (block,), params = site.equation.invars, site.equation.params
+    spec = known_splits(operand, len(shape_of(block)))
+    dim = params["all_gather_dimension"] % len(spec)
+    asked = tuple(over if at == dim else () for at in range(len(spec)))
+    seen = MisalignedBlocks("", site.source, cause="gathered", axes=over, specs=(spec, asked))
+    if params.get("axis_index_groups") or shape_of(block)[dim] == 1:
+        return None
+    if set(over) <= set(spec[dim]):
+        right = _gathered_with(min(over, key=spec[dim].index), spec[dim])
+        line = whole_forms.with_argument(site, 1, "axis_name", axes_as_python(right))
+        return None if right == over else replace(seen, rewritten=line)
+    own = [dims for axis in over if (dims := _dims_of(axis, spec)) and dim not in dims]
+    if not own:
+        return None
+    if own != [own[0][:1]] * len(over) or site.source.is_mapped:
+        return seen
+    return replace(seen, rewritten=whole_forms.with_argument(site, 2, "axis", str(own[0][0])))
+
+
+def _unlike(site: Site, equation: Equation, specs: Sequence[Spec]) -> MisalignedBlocks | None:
+    for pair in _meeting(equation):
+        one, other = (specs[number][dim] for number, dim in pair)
+        if one and other and (set(one).isdisjoint(other) or _is_reordered(one, other)):
+            return MisalignedBlocks(
+                "",
+                site.source,
+                cause="unlike",
+                axes=tuple(dict.fromkeys((*one, *other))),
+                specs=(specs[pair[0][0]], specs[pair[1][0]]),
+                dims=(pair[0][1], pair[1][1]),
+                operands=_spelled(site, _two_operands(site)),
+            )
+    return None
+
+
+def _diagonal(
+    site: Site, product: Equation, specs: Sequence[Spec], weight: int | None
+) -> MisalignedBlocks | None:
+    """One axis splits a dimension of each operand. Local attention has that too, but no layer."""
+    left, right = (1, 0) if weight == 0 else (0, 1)
+    summed, kept = product.params["dimension_numbers"]
+    free = (
+        [
+            (dim, size)
+            for dim, size in enumerate(shape_of(product.invars[n]))
+            if dim not in (*summed[n], *kept[n])
+        ]
+        for n in (left, right)
+    )
+    for (row, rows), (column, columns) in itertools.product(*free):
+        axes = specs[right][column]
+        if (shared := [x for x in axes if x in specs[left][row]]) and rows * columns > 1:
+            nodes = _two_operands(site, is_a_layer=weight is not None)
+            over = axes_as_python(_gathered_with(shared[0], axes))
+            form = f"jax.lax.all_gather(…, {over}, axis={column}, tiled=True)"
+            edits = syntax.around(nodes[1], form) if nodes and not site.source.is_mapped else ()
+            return MisalignedBlocks(
+                "",
+                site.source,
+                cause="pairs" if weight is None else "diagonal",
+                axes=tuple(shared),
+                specs=(specs[left], specs[right]),
+                operands=_spelled(site, nodes),
+                rewritten=site.statement_with(edits) if edits else None,
+            )
+    return None
+
+
+def _is_on_two_dims(axes: Axes, facts: Facts) -> bool:
+    return sum(not set(axes).isdisjoint(own) for own in splits_in(facts).values()) > 1
 
 
 def _exchanged(site: Site, over: Axes, operand: Facts) -> MisalignedBlocks | None:
@@ -93,10 +171,15 @@ def _exchanged(site: Site, over: Axes, operand: Facts) -> MisalignedBlocks | Non
 
 
 class Misalignments(Blocks):
+    """Each that is found is also a fact of what is computed from it."""
+
     def __init__(self, sites: Sites) -> None:
         self._found: dict[tuple[Site, Var | None], MisalignedBlocks | None] = {}
         self._rings: set[str] = set()
         """Along these axes, each device may see every block in turn."""
+        self._pairs: dict[MisalignedBlocks, Site] = {}
+        """These count only if they leave the ``shard_map`` as they are."""
+        self._order: dict[MisalignedBlocks, None] = {}
         self._scattered: set[tuple[str, int]] = set()
         super().__init__(sites)
 
@@ -115,90 +198,58 @@ class Misalignments(Blocks):
         (result,) = gather.equation.outvars
         users = [s for s in self.sites.all if any(x is result for x in s.equation.invars)]
         dim = _dims_of(seen.axes[0], seen.specs[1])[0]
-        is_cut = bool(users) and all(internals.operation_name(s.equation) in CUTTING for s in users)
+        is_cut = bool(users) and all(
+            internals.operation_name(s.equation) in _CUTTING for s in users
+        )
         return is_cut or (seen.axes[0], dim) in self._scattered
 
+    def first_in(self, *histories: Facts) -> MisalignedBlocks | None:
+        """Of those that went into these values."""
+        own = (x for x in self._order if any(x in facts for facts in histories))
+        return next((x for x in own if self._rings.isdisjoint(x.axes)), None)
+
     def step(self, equation: Equation, operands: Sequence[Facts], scope: Scope) -> Facts:
-        facts, name = super().step(equation, operands, scope), equation.primitive.name
+        facts = super().step(equation, operands, scope)
         if not (scope.site and scope.manual) or scope.site.backward:
             return facts
-        kind, site = internals.COLLECTIVE_KINDS.get(name), scope.site.on_a_line
-        over = (
-            tuple(x for x in jaxprs.collective_axes(equation) if x in scope.manual) if kind else ()
-        )
+        site, name = scope.site.on_a_line, equation.primitive.name
+        if name in _CUTTING and (maker := self.sites.maker(equation.invars[0])):
+            facts -= {x for x in [self._found.get((maker, None))] if x and x.cause in _JOININGS}
+        facts -= {x for x in self._pairs if x in facts and not _is_on_two_dims(x.axes, facts)}
+        if name in internals.COLLECTIVE_KINDS:
+            seen = self._of_a_collective(scope, operands[0])
+        else:
+            seen = self._of_a_meeting(site, equation, operands, scope.manual)
+        if seen and seen.cause == "pairs":
+            self._pairs[seen] = site
+        elif seen or site.equation is equation:  # A loop's body is seen again, with more facts.
+            self._found[site, None] = seen
+        if seen:
+            self._order[seen] = None
+        return facts | {seen} if seen else facts
+
+    def _of_a_collective(self, scope: Scope, operand: Facts) -> MisalignedBlocks | None:
+        assert scope.site
+        site, params = scope.site, scope.site.equation.params
+        kind = internals.COLLECTIVE_KINDS.get(site.primitive)
+        over = tuple(x for x in jaxprs.collective_axes(site.equation) if x in scope.manual)
         if kind == "collective-permute":
             self._rings.update(over)
         elif kind == "reduce-scatter":
-            self._scattered.update((x, equation.params["scatter_dimension"]) for x in over)
-        elif kind == "all-gather" and over and equation.params["tiled"]:
-            self._found[scope.site, None] = self._gathered(scope.site, over, operands[0])
-        elif kind == "all-to-all" and over and equation.params["tiled"]:
-            self._found[scope.site, None] = _exchanged(scope.site, over, operands[0])
-        elif len(operands) > 1 and sum(not scope.manual.isdisjoint(x) for x in operands) > 1:
-            specs = [known_splits(x, len(shape_of(v))) for v, x in zip(equation.invars, operands)]
-            seen = self._unlike(site, equation, specs) or self._diagonal(site, equation, specs)
-            if seen or site.equation is equation:
-                self._found[site, None] = seen
-        return facts
+            self._scattered.update((x, params["scatter_dimension"]) for x in over)
+        elif over and params.get("tiled"):
+            return (_gathered if kind == "all-gather" else _exchanged)(site, over, operand)
+        return None
 
-    def _gathered(self, site: Site, over: Axes, operand: Facts) -> MisalignedBlocks | None:
-        (block,), params = site.equation.invars, site.equation.params
-        spec = known_splits(operand, len(shape_of(block)))
-        dim = params["all_gather_dimension"] % len(spec)
-        asked = tuple(over if at == dim else () for at in range(len(spec)))
-        seen = MisalignedBlocks("", site.source, cause="gathered", axes=over, specs=(spec, asked))
-        if params.get("axis_index_groups") or shape_of(block)[dim] == 1:
+    def _of_a_meeting(
+        self, site: Site, equation: Equation, operands: Sequence[Facts], manual: frozenset[str]
+    ) -> MisalignedBlocks | None:
+        if sum(not manual.isdisjoint(facts) for facts in operands) < 2:
             return None
-        if _is_reordered(spec[dim], over):
-            code = axes_as_python(spec[dim])
-            return replace(seen, rewritten=whole_forms.with_argument(site, 1, "axis_name", code))
-        own = [dims for axis in over if (dims := _dims_of(axis, spec)) and dim not in dims]
-        if not own:
-            return None
-        if own != [own[0][:1]] * len(over) or site.source.is_mapped:
+        specs = [known_splits(x, len(shape_of(v))) for v, x in zip(equation.invars, operands)]
+        if (seen := _unlike(site, equation, specs)) or equation.primitive.name != "dot_general":
             return seen
-        return replace(seen, rewritten=whole_forms.with_argument(site, 2, "axis", str(own[0][0])))
-
-    def _unlike(
-        self, site: Site, equation: Equation, specs: Sequence[Spec]
-    ) -> MisalignedBlocks | None:
-        for pair in _meeting(equation):
-            one, other = (specs[number][dim] for number, dim in pair)
-            if one and other and (set(one).isdisjoint(other) or _is_reordered(one, other)):
-                return MisalignedBlocks(
-                    "",
-                    site.source,
-                    cause="unlike",
-                    axes=tuple(dict.fromkeys((*one, *other))),
-                    specs=(specs[pair[0][0]], specs[pair[1][0]]),
-                    dims=(pair[0][1], pair[1][1]),
-                    operands=_spelled(site),
-                )
-        return None
-
-    def _diagonal(
-        self, site: Site, equation: Equation, specs: Sequence[Spec]
-    ) -> MisalignedBlocks | None:
-        """Of a layer, ``h @ w``. Between pairs, as in attention, it is ``block-local``."""
-        if equation.primitive.name != "dot_general":
-            return None
-        (rows, columns), (left, right) = specs, map(shape_of, equation.invars)
-        is_a_layer = dimensions.paired(equation) == ([(len(rows) - 1, 0)], []) and len(right) == 2
-        if not is_a_layer or right[1] == 1 or self.is_transposed(equation.invars[1]):
-            return None
-        for axis in columns[1]:
-            for dim in (dim for dim in _dims_of(axis, rows[:-1]) if left[dim] > 1):
-                return MisalignedBlocks(
-                    "",
-                    site.source,
-                    cause="diagonal",
-                    axes=(axis,),
-                    specs=(rows, columns),
-                    dims=(dim, 1),
-                    operands=_spelled(site),
-                    rewritten=_with_columns_gathered(site, axis),
-                )
-        return None
+        return _diagonal(site, equation, specs, self.weight_of(equation))
 
     def leave(self, equation: Equation, results: Sequence[Facts], scope: Scope) -> None:
         if not scope.site or scope.site.backward:
@@ -207,7 +258,10 @@ class Misalignments(Blocks):
         for facts, spec, block, result in zip(
             results, equation.params["out_specs"], blocks, equation.outvars
         ):
-            if not self.may_be_jaxs(spec):
+            if pairs := [x for x in self._pairs if x in facts]:
+                if not self.is_residual(result):
+                    self._found[self._pairs[pairs[0]], None] = pairs[0]
+            elif not self.may_be_jaxs(spec):
                 self._found[scope.site, result] = self._returned(
                     scope, facts, spec, shape_of(block)
                 )

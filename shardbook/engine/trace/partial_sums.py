@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -69,16 +69,10 @@ class RowSum(NamedTuple):
     """Of a partial product; or of anything else that products went into, such as a gradient."""
 
 
-def _is_a_layer(equation: Equation, operands: Sequence[Facts], axis: str) -> bool:
-    """It sums over features, as ``h @ w`` does, and not over rows, as attention or a gradient."""
-    (summed, kept), ends = equation.params["dimension_numbers"], {}
-    for atom, dims, facts in zip(equation.invars, summed, operands):
-        rank = len(shape_of(atom))
-        splits = [dim for dim, axes in splits_in(facts).items() if axis in axes]
-        if kept[0] or len(dims) == rank or len(splits) > 1:
-            return False
-        ends[0 in dims, rank - 1 in dims] = facts
-    return (True, False) in ends and _Features(axis) in ends.get((False, True), ())
+def _is_a_layer(operands: Sequence[Facts], weight: int, axis: str) -> bool:
+    """The axis splits the features, and nothing else."""
+    counts = (sum(axis in axes for axes in splits_in(facts).values()) for facts in operands)
+    return max(counts) == 1 and _Features(axis) in operands[1 - weight]
 
 
 _DATA, _SCALED, _TOTAL = _Mark("data"), _Mark("scaled"), _Mark("total")
@@ -98,7 +92,7 @@ class PartialSums(Blocks):
         self.across_rows: dict[Site, tuple[RowSum, Site]] = {}
         """Sums over an axis that splits their rows, and where they meet such rows."""
         self.unfinished: dict[Site, Product] = {}
-        """Sums that come only after a function of a layer's partial product."""
+        """Sums, gathers and results that come after a function of a layer's partial product."""
         self.averaged: dict[Site, Product] = {}
         """Means that are taken of a layer's partial product."""
         self._layers: set[Product] = set()
@@ -109,6 +103,8 @@ class PartialSums(Blocks):
         for facts, spec in zip(results, equation.params["out_specs"]):
             products = (x for x in facts if isinstance(x, Product))
             self.unsummed.update(x for x in products if x.axis not in spec_axes(spec))
+            if scope.site:
+                self._end_as_a_block(scope.site, facts, spec_axes(spec))
 
     def placed(self, spec: PartitionSpec | None, block: Var, manual: frozenset[str]) -> Facts:
         facts = super().placed(spec, block, manual)
@@ -143,6 +139,12 @@ class PartialSums(Blocks):
             elif total.collective == "pmean":
                 self.averaged.setdefault(total, product)
 
+    def _end_as_a_block(self, site: Site, facts: Facts, axes: Collection[str]) -> None:
+        """What is made of it is joined along a split, so no sum can follow."""
+        split = {axis for own in splits_in(facts).values() for axis in own if axis in axes}
+        bent = {x.of for x in facts if isinstance(x, _Bent) and x.of.axis in split}
+        self._end(site, bent, facts)
+
     def step(self, equation: Equation, operands: Sequence[Facts], scope: Scope) -> Facts:
         facts, site = super().step(equation, operands, scope), scope.site
         name = internals.public_name(equation.primitive.name)
@@ -162,6 +164,8 @@ class PartialSums(Blocks):
             is_plain = not (steps or site.backward or equation.params.get("axis_index_groups"))
             if name in SUMS and is_plain:
                 self._end(site, ended, facts)
+            elif site.is_all_gather and is_plain:
+                self._end_as_a_block(site, operands[0], over)
             plain -= {*ended, *map(_Bent, ended), *map(_Features, over)}
         if name in SUMS and not equation.params.get("axis_index_groups"):
             self.early[site] |= {x for x in steps if x.axis in jaxprs.collective_axes(equation)}
@@ -185,8 +189,8 @@ class PartialSums(Blocks):
         if name not in dimensions.BY_ELEMENT:
             summed = reduced_axes(equation, operands) if name == "dot_general" else ()
             products = {Product(site, axis) for axis in summed}
-            if products and not any(map(self.is_transposed, equation.invars)):
-                self._layers |= {x for x in products if _is_a_layer(equation, operands, x.axis)}
+            if products and (weight := self.weight_of(equation)) is not None:
+                self._layers |= {x for x in products if _is_a_layer(operands, weight, x.axis)}
             return plain | products | {_Mark("partial", axis) for axis in summed}
         if name in ("mul", "div"):
             # It may be a device's share of a bias, or its expert's gate. A GELU has neither.

@@ -1,10 +1,13 @@
 """Errors that need the body's steps so far: how a value is split, and why it differs."""
 
+import random
 import re
 
 import numpy as np
 import pytest
 from support import with_fix
+
+from shardbook import ShardbookError
 
 SETUP = """mesh = shardbook.mesh(x=2, y=2)
 a, w = (np.random.default_rng(n).normal(size=(16, 16)).astype('float32') / 4 for n in range(2))
@@ -187,3 +190,47 @@ def test_the_gradient_of_a_maximum_in_a_checkpoint(bare_nb):
     text = bare_nb.refusal(SETUP, source, call)
     assert "no gradient for pmax" in text and "stop_gradient(…)" in text and "v - lax.pmax" in text
     assert bare_nb.run(source.replace("pmax(v", "pmax(lax.stop_gradient(v)"), call).memory.total
+
+
+BODIES = {
+    "c = a @ w + b": "awb",
+    "_h = jnp.tanh(a @ w)\nc = _h @ v": "awv",
+    "c = jnp.mean((a @ w) ** 2)": "aw",
+    "c = jnp.einsum('ij,jk->ki', a, w)": "aw",
+    "c = a @ t.T": "at",
+    "c = (a * t).sum(1)": "at",
+}
+SPECS = ["", "x", "y", "_, x", "_, y", "x, y", "y, x", "(x, y)", "_, (x, y)"]
+
+
+def answer_to(nb, cell, meant):
+    """None once the cell is right."""
+    try:
+        findings = nb.report(cell).findings
+    except ShardbookError as error:
+        return str(error)
+    if nb["c"].shape == meant.shape and np.allclose(nb["c"], meant, atol=1e-4):
+        return None
+    return next(f"{x.message}\n{x.fix}" for x in findings if x.code != "full-gather")
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_following_answers_for_any_specs_never_ends_in_a_wrong_array(bare_nb, seed):
+    choose = random.Random(seed).choice
+    body, (n, m, k) = choose([*BODIES]), choose([(16, 16, 16), (16, 32, 64)])
+    shapes = {"a": (n, m), "t": (n, m), "w": (m, k), "v": (k, m), "b": (k,)}
+    for name, shape in shapes.items():
+        bare_nb[name] = np.random.default_rng([seed, ord(name)]).normal(size=shape).astype("f") / 4
+    meant = bare_nb.run(choose(["%mesh x=2 y=2", "%mesh x=2 y=4"]), body, "c")
+    given = (f"{x}[{choose(SPECS[:3] if x == 'b' else SPECS)}]" for x in BODIES[body])
+    cell = f"%%shard_map {' '.join(given)} -> c\n{body}"
+    for _ in range(10):
+        if not (answer := answer_to(bare_nb, cell, meant)):
+            return
+        followed = with_fix(cell, answer)
+        if followed == cell and (spec := re.search(r"(?:as -> c|the spec )(\[.*?\])", answer)):
+            followed = re.sub(r"-> c.*", f"-> c{spec[1]}", cell, count=1)
+        if followed == cell:
+            break
+        cell = followed
+    assert re.search("need the same axes|Split both of those dimensions", answer), cell

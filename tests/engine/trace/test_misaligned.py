@@ -36,6 +36,24 @@ MISTAKES = {
         "a[x] w[_, x] -> c[x]\nc = jnp.tanh(a @ w)", (MISALIGNED, "warning"),
         "both the rows of a and the columns of w", "np.tanh(a @ w)", None,
     ),
+    "a diagonal in an einsum": (
+        "a[x] w[_, x] -> c[x]\nc = jnp.einsum('df,bd->bf', w, a)", (MISALIGNED, "warning"),
+        "the rows of a and the columns of w", "a @ w", None,
+    ),
+    "pairs that leave as they are": (
+        "a[x] w[x] -> c[x]\nc = a @ w.T", (MISALIGNED, "note"), "only the blocks on its diagonal", "a @ w.T", None,
+    ),
+    "a gather of the major axis": (
+        "a[(x, y)] -> c[(x, y)]\nc = lax.all_gather(a, 'x', tiled=True) * 2", (MISALIGNED, "note"),
+        "It names x, but (x, y) splits", "np.tile(a * 2, (4, 1))", None,
+    ),
+    "a device's own columns": (
+        "a[] -> c[x]\nc = own(a, 'x', 1)", (MISALIGNED, "note"), "give it [_, x]", "a", ("c[x]", "c[_, x]"),
+    ),
+    "a layer without any sum": (
+        "a[_, x] w[x] v[_, x] -> c[_, x]\nc = jnp.tanh(a @ w) @ v", (SUSPECT, "warning"),
+        "and no sum follows", "np.tanh(a @ w) @ v", None,
+    ),
     "a gather without its dimension": (
         "a[_, x] -> c[]\nc = lax.pmean(lax.all_gather(a, 'x', tiled=True) * 2, 'x')", (MISALIGNED, "note"),
         "along dimension 0, but x splits dimension 1 of a", "a * 2", None,
