@@ -67,6 +67,14 @@ class OutSharding:
 
 
 @dataclass(frozen=True)
+class Typed:
+    """A product or a call, which an Explicit mesh would refuse, is given an ``out_sharding``."""
+
+    at: Expression
+    spec: Spec
+
+
+@dataclass(frozen=True)
 class Pin:
     """A constraint on one equation's result, where no expression of the user's has that value."""
 
@@ -175,6 +183,7 @@ Change = (
     | Constrain
     | ConstrainOperand
     | OutSharding
+    | Typed
     | Pin
     | Donate
     | Withhold
@@ -186,7 +195,7 @@ Change = (
     | Assign
     | SetMesh
 )
-Rewrite = Checkpoint | ConstrainOperand | OutSharding | StandIn | Assign
+Rewrite = Checkpoint | ConstrainOperand | OutSharding | Typed | StandIn | Assign
 """Those that can be made only in the user's source."""
 Remedy = tuple[Change, ...]
 """Changes that are tried together."""

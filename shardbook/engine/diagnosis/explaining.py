@@ -29,9 +29,11 @@ from shardbook.engine.diagnosis.scene import Scene, scenes_of, traced_source
 from shardbook.engine.interop import internals
 from shardbook.engine.interop.aliases import Aval
 from shardbook.model.caller import Caller
+from shardbook.model.changes import Change
 from shardbook.model.errors import ShardbookError
 from shardbook.model.source import Source
 
+_CHANGE = "_change"
 _ON_MANUAL_AXES = re.compile(
     r"only refer to Auto axes.*Manual|contains a manual axes"
     r"|` field of .*should be of type `Manual`"
@@ -218,4 +220,11 @@ def explained(setting: Setting) -> Iterator[None]:
         late = traced_source(error, setting.cell_file) or solver
         shown = dict.fromkeys(filter(None, [*sources, late]))
         places = "".join(f"On {source.where}: {source.text}\n" for source in shown)
-        raise _also(type(error))(places + explanation) from error
+        ours = _also(type(error))(places + explanation)
+        vars(ours)[_CHANGE] = getattr(explanation, "change", None)
+        raise ours from error
+
+
+def change_for(error: Exception) -> Change | None:
+    """The fix that its answer gives, if a trial can make that."""
+    return vars(error).get(_CHANGE)

@@ -26,7 +26,7 @@ from shardbook.engine.diagnosis.operands import (
     operands_of,
     quoted,
 )
-from shardbook.engine.diagnosis.scene import Fix, Scene, Solved, solve
+from shardbook.engine.diagnosis.scene import Answer, Fix, Scene, Solved, solve
 from shardbook.engine.interop import layouts
 from shardbook.engine.interop.aliases import Aval
 from shardbook.engine.interop.layouts import typed_spec
@@ -111,11 +111,13 @@ def refused_operation(text: str, scenes: Sequence[Scene]) -> str:
     )
     swapped = map(with_its_axes_swapped, scenes if "dot_general operation" in text else ())
     remark = _of_idle_axes(solved) or next(filter(None, swapped), "")
-    return (
+    answer = Answer(
         f"On an Explicit mesh JAX will not guess this result's sharding{operands and ': '}"
         f"{operands}.\n{quoted(text)}\n{remark}{worded(solved, advice)}"
         f"{_of_other_calls(solved)}"
     )
+    answer.change = solved.fix.change if solved and not solved.scene.is_installed else None
+    return answer
 
 
 def refused_splits(text: str, scenes: Sequence[Scene]) -> str | None:

@@ -20,6 +20,7 @@ from shardbook.engine.interop.dimensions import Shape
 from shardbook.engine.interop.layouts import typed_spec
 from shardbook.engine.reflect import syntax
 from shardbook.engine.reflect.syntax import Edit
+from shardbook.model.changes import Typed
 from shardbook.model.layout import Spec, axes_in, with_axes
 from shardbook.model.notation import SPECS_OF, spec_as_python
 from shardbook.model.units import format_axes
@@ -81,6 +82,7 @@ class _Result(NamedTuple):
     """The compiler too would gather what that gives up."""
     outside: Sequence[ast.expr]
     """The operands that ``auto_axes`` refuses to evaluate, as they have specs of their own."""
+    each: Sequence[Spec] = ()
 
 
 def _landings(before: Shape, after: Shape) -> Iterator[tuple[int, int]]:
@@ -143,6 +145,7 @@ def _result(scene: Scene) -> _Result | None:
     owners = [typed_spec(x.aval) for x in jaxpr.invars for _ in x.aval.shape]
     inside = {x.primitive.name for equation in jaxpr.eqns for x in jaxprs.inside(equation)}
     needs_all, specs, kept = bool(inside & _NEED_A_WHOLE_DIMENSION), [], set[str]()
+    plain: list[Spec] = []
     may_stay = not needs_all and ("dot_general" not in inside or internals.SOLVE in inside)
     for result, its in zip(jaxpr.outvars, dimensions.follow(jaxpr, marks)):
         spec: Spec = ((),) * len(its)
@@ -163,10 +166,11 @@ def _result(scene: Scene) -> _Result | None:
             spec = _with_spare_axes(scene, spec, result.aval, brought)
         specs.append(_Code(f"jax.{spec_as_python(spec)}"))
         kept.update(axes_in(spec))
+        plain.append(spec)
     written = _spelled(
         scene, traced.types, jax.tree.unflatten(jax.tree.structure(traced.types), specs)
     )
-    return _Result(written, needs_all and kept != set(axes_in(tuple(splits))), outside)
+    return _Result(written, needs_all and kept != set(axes_in(tuple(splits))), outside, plain)
 
 
 def reads_a_split(scene: Scene) -> bool:
@@ -244,8 +248,11 @@ def operation_fixes(scene: Scene) -> Iterator[Fix]:
     if not (node and (result := _result(scene))):
         yield from moves
         return
+    is_plain = len(result.each) == 1 and not isinstance(node, ast.Subscript)
+    change = Typed(syntax.whole(scene.at), result.each[0]) if is_plain else None
     for code in _with_out_sharding(scene, result.spec):
-        yield Fix("Say how the result is to be split.", [Edit(syntax.span_of(node), code)])
+        edits = [Edit(syntax.span_of(node), code)]
+        yield Fix("Say how the result is to be split.", edits, change=change)
     compiled = _compiled(scene, result)
     # Resharding a layer's arguments would give up the splits that the user chose for it.
     if isinstance(node, ast.Call) and not syntax.is_call_of_jax(node):

@@ -28,6 +28,7 @@ from shardbook.engine.reflect import code_files, syntax
 from shardbook.engine.reflect.contents import closure_of
 from shardbook.engine.reflect.syntax import Edit
 from shardbook.engine.trace.body_so_far import BodySoFar
+from shardbook.model.changes import Change
 from shardbook.model.source import Expression, Source
 
 _HARMLESS = ("len", "abs", "int", "float", "slice")
@@ -47,6 +48,14 @@ class Fix(NamedTuple):
     edits: Sequence[Edit]
     function: ast.FunctionDef | None = None
     """One that the expression calls, if that is what the edits change."""
+    change: Change | None = None
+    """The same, if a trial can make it."""
+
+
+class Answer(str):
+    """To an error. A trial that raised it can go on with its ``change``."""
+
+    change: Change | None = None
 
 
 def _within_mesh_of(types: Sequence[Aval], function: Callable[[], None]) -> None:
@@ -261,7 +270,8 @@ class Scene:
             return self.traced("()", self.code(self.statement, fix.edits))
         assert self.node
         if not fix.function:
-            return self.traced(self.code(self.node, fix.edits))
+            # In its own place, it gets the new spec that a trial gives a reshard in it.
+            return self.traced(self.code(self.node, fix.edits) if fix.edits else self.node)
         first, _, last, _ = syntax.span_of(fix.function)
         prelude = textwrap.dedent(syntax.edited(self.at.filename, fix.edits, first, last))
         more = closure_of(self.variables[fix.function.name])

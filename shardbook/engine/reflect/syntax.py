@@ -288,6 +288,18 @@ def one_more_argument(call: ast.Call, text: str) -> Edit:
     return Edit((line, end - 1) * 2, text)
 
 
+def operator_of(filename: str, node: ast.BinOp, sign: str) -> Span:
+    """With the spaces before it on its line."""
+    line, start = span_of(node.left)[2:]
+    while not (
+        found := re.compile(rb"[^#]*?( *%b)" % re.escape(sign).encode()).match(
+            linecache.getline(filename, line).encode(), start
+        )
+    ):
+        line, start = line + 1, 0
+    return line, found.start(1), line, found.end(1)
+
+
 def copy_of(node: ast.expr) -> ast.expr:
     """``deepcopy`` would follow the links that IPython's tracebacks leave on shared nodes."""
     return ast.parse(f"({ast.unparse(node)})", mode="eval").body

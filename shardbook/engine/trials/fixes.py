@@ -8,14 +8,17 @@ from typing import NamedTuple
 
 from shardbook.analysis import findings
 from shardbook.analysis.findings import RULES
+from shardbook.engine.diagnosis.explaining import change_for
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trials.subject import Subject
 from shardbook.model.changes import Change, Checkpoint, Figures, PerBlock, Remedy, Tried, Withhold
+from shardbook.model.errors import ShardbookError
 from shardbook.model.notation import variable_of
 from shardbook.model.omissions import problem_of
 from shardbook.model.record import Finding, Record
 
 MOST_TRIALS = 4
+_MOST_ANSWERS = 5
 _PARTIAL_GAIN = 0.25
 """What a fix must save of a figure, if the finding is still there afterwards."""
 _TRADE_OFF = 1.1
@@ -124,9 +127,20 @@ class _Trials:
     def may_try(self, remedy: Remedy) -> bool:
         return self._is_asked or self._subject.can_try_unasked(remedy)
 
+    def _planned(self, remedy: Remedy) -> tuple[Remedy, Record]:
+        """On Explicit axes a new split may make a later product ambiguous. That costs no trial."""
+        for _ in range(_MOST_ANSWERS):
+            try:
+                return remedy, self._subject.plan(remedy, like=self._record)
+            except ShardbookError as error:
+                change = change_for(error)
+                if not change or _target_of(change) in map(_target_of, remedy):
+                    raise
+                remedy = (*remedy, change)
+        raise ValueError("Too many later steps would need an out_sharding.")
+
     def _trial(self, finding: Finding, remedy: Remedy) -> _Trial:
-        before = self._record
-        after = self._subject.plan(remedy, like=before)
+        before, (remedy, after) = self._record, self._planned(remedy)
         if not after.compiled:
             raise ValueError("The compiler refused it.")
         # A plan cannot know what a ragged exchange sends. No remedy changes that.

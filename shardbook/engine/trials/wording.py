@@ -30,6 +30,7 @@ from shardbook.model.changes import (
     Respec,
     SetMesh,
     StandIn,
+    Typed,
     Withhold,
     spmd_axes,
 )
@@ -79,6 +80,19 @@ def _checkpoint_edits(change: Checkpoint) -> tuple[Edit, list[Edit]]:
     if change.keeps_name and isinstance(made := syntax.node_of(change.keeps_name[0]), ast.Call):
         rest.append(syntax.one_more_argument(made, f"name={change.keeps_name[1]!r}"))
     return Edit(change.at.span[:2] * 2, opening), rest
+
+
+def _with_out_sharding(at: Expression, spec: str) -> list[Edit]:
+    """The first opens it. The operands stay as they are, for other changes to find."""
+    node = syntax.node_of(at)
+    if isinstance(node, ast.Call):
+        return [syntax.before(node, ""), syntax.one_more_argument(node, f"out_sharding={spec}")]
+    assert isinstance(node, ast.BinOp)
+    return [
+        syntax.before(node, "jax.numpy.matmul("),
+        Edit(syntax.operator_of(at.filename, node, "@"), ","),
+        syntax.after(node, f", out_sharding={spec})"),
+    ]
 
 
 class Wording:
@@ -184,6 +198,10 @@ class Wording:
         for typed in (change for change in remedy if isinstance(change, OutSharding)):
             code = self._inside_jit(typed.spec, typed.at, is_typed=True)
             found[typed.at.filename].append(Edit(typed.at.span, code))
+        for new in (change for change in remedy if isinstance(change, Typed)):
+            code = self._inside_jit(new.spec, new.at, is_typed=True)
+            opening, *rest = _with_out_sharding(new.at, code)
+            found[new.at.filename] = [opening, *found[new.at.filename], *rest]
         for read in (change for change in remedy if isinstance(change, ConstrainOperand)):
             span, closing = read.at.span, f", {self._inside_jit(read.spec, read.at)})"
             found[read.at.filename] += (
@@ -240,6 +258,11 @@ class Wording:
         for at in (change.at for change in remedy if isinstance(change, OutSharding)):
             yield with_code(f"Change the out_sharding on {self._where(at)}:", _statement(at, edits))
         shown = {change.at.source for change in inner if change.at}
+        shown |= {change.at.source for change in remedy if isinstance(change, OutSharding)}
+        typed = {x.at.source: x.at for x in remedy if isinstance(x, Typed)}
+        for at in (at for source, at in typed.items() if source not in shown | later):
+            sentence = f"Say how the result on {self._where(at)} is then split:"
+            yield with_code(sentence, _statement(at, edits))
         reads = (change.at for change in remedy if isinstance(change, ConstrainOperand))
         for at in (at for at in reads if at.source not in shown):
             yield with_code(f"Constrain what {self._where(at)} reads:", _statement(at, edits))

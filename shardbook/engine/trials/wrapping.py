@@ -25,6 +25,7 @@ from shardbook.model.changes import (
     PerBlock,
     Rewrite,
     StandIn,
+    Typed,
 )
 from shardbook.model.source import Expression, Span
 
@@ -43,6 +44,10 @@ def transformation(change: Wrap, mesh: Mesh | None) -> Callable[..., Any]:
         if is_typed:
             return lambda _: sharding
         return lambda array: jax.lax.with_sharding_constraint(array, sharding)
+    if isinstance(change, Typed):
+        assert mesh
+        typed = versions.placing(mesh, partition_spec(change.spec), is_typed=True)
+        return lambda function=jax.numpy.matmul: partial(function, out_sharding=typed)
     if isinstance(change, Assign):
         return lambda value: value
     if isinstance(change, StandIn):
@@ -63,7 +68,7 @@ def _place(change: Wrap) -> tuple[Span, tuple[str, ...] | None]:
     """What is wrapped, and the parameters of a lambda around it, unless it is a function."""
     if isinstance(change, Checkpoint):
         return change.at.span, None if change.is_function else change.modules
-    if isinstance(change, OutSharding | ConstrainOperand | Assign):
+    if isinstance(change, OutSharding | Typed | ConstrainOperand | Assign):
         return change.at.span, None
     if isinstance(change, StandIn) and change.arguments:
         return change.at.span, None
@@ -71,6 +76,16 @@ def _place(change: Wrap) -> tuple[Span, tuple[str, ...] | None]:
     assert isinstance(call, ast.Call)
     names = change.names if isinstance(change, PerBlock) else ()
     return syntax.span_of(call if names else call.func), names or None
+
+
+def _typed(call: ast.Call, node: ast.expr) -> ast.Call:
+    """``call`` is ``transform()()``, and takes the node's function and its arguments."""
+    assert isinstance(call.func, ast.Call)
+    if isinstance(node, ast.BinOp):
+        call.args = [node.left, node.right]
+    elif isinstance(node, ast.Call):
+        call.func.args, call.args, call.keywords = [node.func], node.args, node.keywords
+    return call
 
 
 class _Wrapping(ast.NodeTransformer):
@@ -86,6 +101,7 @@ class _Wrapping(ast.NodeTransformer):
         self._declared = dict(change.declared for change in blocks if change.declared)
         self._passed = {span: name for change in blocks for name, span in change.passed}
         self._targets = {x.at.span: x.target for x in changes.values() if isinstance(x, Assign)}
+        self._typed = {n for n, change in changes.items() if isinstance(change, Typed)}
         self._held: dict[str, ast.expr] = {}
 
     def visit(self, node: ast.AST) -> ast.AST:
@@ -129,6 +145,8 @@ class _Wrapping(ast.NodeTransformer):
             # The user's code may know JAX by any name, or none.
             arguments = arguments.replace("jax.numpy.s_", "__import__('numpy').s_")
             return parsed(f"{fetch}(None)({arguments})")
+        if number in self._typed:
+            return _typed(parsed(f"{fetch}()()"), node)
         listed = ", ".join(names or ())
         wrapped = parsed(
             f"{fetch}()" if names is None else f"{fetch}(lambda {listed}: 0)({listed})"

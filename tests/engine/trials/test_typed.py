@@ -5,7 +5,7 @@ from inspect import signature
 import jax
 import numpy as np
 import pytest
-from support import code_in, codes, counting_compilations, loud, sent
+from support import code_in, codes, counting_compilations, loud, sent, with_fix
 
 SETUP = """
 ones = lambda *shape: np.ones(shape, 'float32')
@@ -119,3 +119,51 @@ def test_the_gradient_of_a_gathered_array_is_gathered_for_its_type(bare_nb):
     )
     assert "Its type has no split over data" in bare_nb["report"].text()
     assert "no known reason" not in bare_nb["report"].text()
+
+
+GATHERED = "h = jax.sharding.reshard(jnp.tanh(x @ w['up']), P('data'))\n"
+TALL = "x, w = ones(8, 256, 64) / 64, {name: leaf / 256 for name, leaf in w.items()}"
+PRODUCTS = {
+    "an operator": "y = h @ w['down']",
+    "in parentheses": "y = (h * 2) @ (  # down @ last\n    w['down']\n)",
+    "a sign on the next line": "y = (h  # up @ first\n    @ w['down'])",
+    "an einsum": "y = jnp.einsum('btf,fd->btd', h, w['down'])",
+    "two products": "y = h @ w['down'] + jnp.dot(h * h, w['down'])",
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_split_that_is_kept_gets_the_out_sharding_that_it_then_needs(bare_nb, name):
+    """The reshard is how people often silence the product's error."""
+    bare_nb.run(SETUP, MESH, TALL)
+    line = "%%shard_jit x[data] w={'up': P(None, 'model'), 'down': P('model')} -> y\n"
+    with counting_compilations() as count:
+        before = bare_nb.report(line + GATHERED + PRODUCTS[name])
+    (finding,), expected = loud(before), np.asarray(bare_nb["y"])
+    assert (
+        finding.code == "repeated-work" and "out_sharding=jax.P('data', None, None)" in finding.fix
+    )
+    assert count() <= 6
+    after = bare_nb.report(finding.fixed_cell)
+    assert loud(after) == [] and finding.tried["bytes_sent"][1] == sent(after)
+    products = 2 + (name == "two products")
+    assert finding.tried["flops"][1] == products * 2 * 8 * 256 * 64 * 256 / 8
+    np.testing.assert_allclose(bare_nb["y"], expected, rtol=1e-5)
+
+
+def test_a_function_gets_that_out_sharding_too(bare_nb):
+    source = """def layer(x, up, down):
+    return jax.sharding.reshard(jnp.tanh(x @ up), P('data')) @ down"""
+    bare_nb.run(
+        SETUP,
+        TALL,
+        """mesh = shardbook.mesh(data=2, model=4, explicit=True)
+specs = P('data'), P(None, 'model'), P('model')
+given = jax.device_put((x, w['up'], w['down']), tuple(jax.NamedSharding(mesh, s) for s in specs))""",
+    )
+    call = "with jax.set_mesh(mesh):\n    report = shardbook.explain(layer, *given)"
+    bare_nb.run(source, call)
+    (finding,) = loud(bare_nb["report"])
+    bare_nb.run(with_fix(source, finding.fix), call)
+    assert codes(bare_nb["report"]) == []
+    assert finding.tried["flops"][1] == 2 * 2 * 8 * 256 * 64 * 256 / 8
