@@ -423,6 +423,8 @@ class OddCollective(Observation):
         "backward scale",
         "means",
         "summed means",
+        "summed gradients",
+        "averaged shares",
         "sliced",
         "shrunk",
         "paired",

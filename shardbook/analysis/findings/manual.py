@@ -22,7 +22,7 @@ from shardbook.model.source import Source
 from shardbook.model.units import format_axes, some_of
 
 _WIDE = ("sliced", "shrunk", "paired")
-_OFTEN_DELIBERATE = ("means", "summed means", "averaged", *_WIDE)
+_OFTEN_DELIBERATE = ("means", "summed means", "summed gradients", "averaged", *_WIDE)
 
 
 def _way(purpose: str, rewritten: Rewritten | None, how: str = "", code: str = "") -> str:
@@ -134,6 +134,23 @@ def dropped_in_words(
         f"The result of {collective} on {source.where} is not used.",
         "A collective returns a new array, and leaves its operand as it was.",
         with_code(f"Write {line[0]} so:", line[1]) if line else "Assign it, and go on with that.",
+    )
+
+
+def _scaled_gradient(seen: OddCollective) -> tuple[str, str, str]:
+    where, along = seen.source.where, format_axes(seen.axes)
+    if seen.cause == "summed gradients":
+        return (
+            f"psum on {where} adds up {seen.size} gradients of means.",
+            f"Each device along {along} has the gradient of its own block's mean, so that is "
+            f"{seen.size} times the gradient of the mean of them all.",
+            "For that gradient, use jax.lax.pmean.",
+        )
+    return (
+        f"pmean on {where} gives 1/{seen.size} of the gradient.",
+        f"The loss is already divided by the {seen.size} devices along {along}, so each has its "
+        "share of the gradient, and the shares add up to it.",
+        "Use jax.lax.psum there.",
     )
 
 
@@ -275,6 +292,7 @@ def suspect_collectives(record: Record) -> Iterator[Draft]:
         "tiled": partial(_tiled_sum, record),
         "rows": _sum_of_rows,
         "parts": _sum_of_parts,
+        **dict.fromkeys(("summed gradients", "averaged shares"), _scaled_gradient),
         "dropped": lambda seen: dropped_in_words(seen.collective, seen.source, seen.rewritten),
         **dict.fromkeys(("unfinished", "averaged"), _partial_product),
         "sliced": _sliced_sum,

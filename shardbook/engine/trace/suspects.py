@@ -18,6 +18,7 @@ from shardbook.engine.trace import whole_forms
 from shardbook.engine.trace.dataflow import NOTHING, Dataflow, Facts, Scope, Unproven, spec_axes
 from shardbook.engine.trace.differing import Differing
 from shardbook.engine.trace.dropped import dropped_collectives
+from shardbook.engine.trace.gradient_scales import GradientScales
 from shardbook.engine.trace.local_steps import LocalSteps
 from shardbook.engine.trace.misaligned import Misalignments
 from shardbook.engine.trace.partial_sums import RESHAPING, SUMS, PartialSums
@@ -81,6 +82,7 @@ class Suspects(Dataflow):
             *odd,
             *sums,
             *self._dropped(),
+            *self._scaled_gradients(),
             *self._early_steps(partial),
             *self._unfinished_products(partial),
             *self._unrelated_rows(partial),
@@ -112,6 +114,11 @@ class Suspects(Dataflow):
         for total, ((axes, cause), user) in partial.across_rows.items():
             seen = self._seen(total, cause, axes)
             yield replace(seen, collective=total.collective, user=user.source)
+
+    def _scaled_gradients(self) -> Iterator[OddCollective]:
+        if any(x.backward and x.parent and not x.parent.backward for x in self.sites.all):
+            for total, (cause, axes) in GradientScales(self.sites, self._shape).found.items():
+                yield self._seen(total, cause, axes)
 
     def _dropped(self) -> Iterator[OddCollective]:
         for call in dropped_collectives(self._program.dropped):

@@ -71,10 +71,13 @@ def test_the_finding_is_on_the_line_of_grad_and_plain_weights_get_a_plain_cast(b
     assert re.search(r"jax.grad\(loss\)\(jax.lax.p(cast|vary)\(p, 'x'", finding.fix)
 
 
+PLAIN_SUM = "g = lax.psum(g, 'x')"
+
+
 @pytest.mark.parametrize(
     "lines",
     [
-        "g = lax.psum(g, 'x')",
+        PLAIN_SUM,
         "g = {'w': lax.all_gather(lax.psum_scatter(g['w'], 'x', tiled=True), 'x', tiled=True)}",
         "g = {'w': lax.psum(jnp.concatenate([g['w'], g['v']]).ravel() * 2, 'x')[:16].reshape(4, 4) * 0.5}",
         "g = {'w': lax.psum(jnp.clip(g['w'], -99, 99), 'x')}",
@@ -92,7 +95,11 @@ def test_a_sum_of_the_users_own_is_part_of_the_one_finding(bare_nb, lines):
     ]
     (way,) = ways(finding)
     bare_nb.run(with_fix(cell, way))
-    assert not codes(bare_nb["report"])
+    left = [
+        (x.severity, "adds up 4 gradients of means" in x.message)
+        for x in bare_nb["report"].findings
+    ]
+    assert left == [("note", True)] * (lines == PLAIN_SUM)
     np.testing.assert_allclose(bare_nb.run("jax.jit(step)(p, a)"), expected, atol=1e-5)
 
 
@@ -264,3 +271,26 @@ def test_what_must_not_happen_twice_is_not_written_twice(bare_nb, formula):
     cell = f"%%shard_map a[x] -> c[x] --plan\nc = {formula}"
     (finding,) = bare_nb.report(HELPERS, "%mesh x=4", cell).findings
     assert len(ways(finding)) == 1 and "take the psum before the branch" in finding.fix
+
+
+SCALED = """@partial(jax.shard_map, mesh=mesh, in_specs=(P(), P('x')), out_specs=P(), check_vma={checks})
+def step(p, a):
+    p = jax.tree.map(lambda leaf: leaf + 0 * a[0, 0], p)
+    g = jax.grad(lambda p: {loss})(p)['w']
+    return {combined}"""
+
+
+@pytest.mark.parametrize("checks", [True, False])
+@pytest.mark.parametrize(
+    "combined", ["lax.psum(g, 'x')", "lax.pmean(g, 'x')", "lax.psum(g / 4, 'x')"]
+)
+@pytest.mark.parametrize("loss", ["loss(p, a)", "lax.pmean(loss(p, a), 'x')", "loss(p, a) / 4"])
+def test_a_gradient_that_is_combined_to_another_scale_is_told(bare_nb, checks, loss, combined):
+    bare_nb.run(MODELS, SCALED.format(checks=checks, loss=loss, combined=combined))
+    got, meant = bare_nb.run("jax.jit(step)(p, a), jax.grad(loss)(p, a)['w']")
+    factor = round(float(np.abs(got).sum() / np.abs(meant).sum()), 2)
+    said = [x.message for x in bare_nb.run("shardbook.explain(step, p, a)").findings]
+    if factor == 1 or "/ 4" in loss + combined:  # A scale of the user's own may be meant.
+        assert said == []
+    else:
+        assert len(said) == 1 and {4: "4 times", 0.25: "1/4 of the gradient"}[factor] in said[0]
