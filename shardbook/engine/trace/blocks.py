@@ -94,8 +94,13 @@ def _followed(equation: Equation, operands: Sequence[Facts]) -> Iterator[Along]:
     if name in internals.OPAQUE_CALLS or (name == "all_to_all" and not equation.params["tiled"]):
         return
     for number, facts in enumerate(operands):
+        if not (along := [x for x in facts if type(x) is Along]):
+            continue
         before, after = shape_of(equation.invars[number]), shape_of(result)
-        along = [x for x in facts if isinstance(x, Along) and -x.dim <= len(before)]
+        if before == after and name in dimensions.BY_ELEMENT:  # Most steps are such.
+            yield from (x for x in along if -x.dim <= len(before))
+            continue
+        along = [x for x in along if -x.dim <= len(before)]
         if name == "reshape":
             order, rank = dimensions.read_order(equation), len(before)
             along = [x._replace(dim=order.index(x.dim + rank) - rank) for x in along]

@@ -88,8 +88,10 @@ def _gathered(site: Site, over: Axes, operand: Facts) -> MisalignedBlocks | None
         return None
     if set(over) <= set(spec[dim]):
         right = _gathered_with(min(over, key=spec[dim].index), spec[dim])
+        if right == over:
+            return None
         line = whole_forms.with_argument(site, 1, "axis_name", axes_as_python(right))
-        return None if right == over else replace(seen, rewritten=line)
+        return replace(seen, rewritten=line)
     own = [dims for axis in over if (dims := _dims_of(axis, spec)) and dim not in dims]
     if not own:
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -116,7 +117,8 @@ class Suspects(Dataflow):
             yield replace(seen, collective=total.collective, user=user.source)
 
     def _scaled_gradients(self) -> Iterator[OddCollective]:
-        if any(x.backward and x.parent and not x.parent.backward for x in self.sites.all):
+        later = itertools.dropwhile(lambda site: not site.backward, self.sites.all)
+        if any(site.is_psum and not site.backward for site in later):
             for total, (cause, axes) in GradientScales(self.sites, self._shape).found.items():
                 yield self._seen(total, cause, axes)
 
