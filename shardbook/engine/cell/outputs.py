@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import inspect
 from collections.abc import Mapping, Sequence
@@ -28,8 +29,10 @@ from shardbook.engine.trace.body_so_far import BodySoFar
 from shardbook.engine.trace.dataflow import NOTHING, Facts, spec_axes
 from shardbook.engine.trace.differing import Result
 from shardbook.model.errors import ShardbookError, did_you_mean
-from shardbook.model.notation import axis_token, spec_as_signature
-from shardbook.model.units import format_axes
+from shardbook.model.layout import Spec, axes_in
+from shardbook.model.notation import spec_as_python, spec_as_signature
+from shardbook.model.observations import Reason
+from shardbook.model.units import format_axes, some_of
 
 
 @dataclass
@@ -189,32 +192,49 @@ class OutputSelector:
             return not layouts.is_ref(leaf.value) and not layouts.is_float0(leaf.value)
         return layouts.is_jax_array(leaf.value)
 
-    def _differs_along(self, value: Any) -> list[str]:
-        axes = typed_as_differing(jax.typeof(value))
-        return [axis for axis in self._mesh.axis_names if axis in axes]
-
     @functools.cached_property
-    def _body(self) -> BodySoFar:
-        return BodySoFar(unfinished.body_around(inspect.currentframe()), self._cell.body.filename)
+    def _body(self) -> BodySoFar | None:
+        with contextlib.suppress(Exception):  # It only improves advice, and must not stop a cell.
+            body = unfinished.body_around(inspect.currentframe())
+            return BodySoFar(body, self._cell.body.filename)
+        return None
+
+    def _result(self, value: Array, given: Spec = ()) -> Result:
+        facts = self._body.of_value(value) if self._body else NOTHING
+        differing = typed_as_differing(jax.typeof(value)) if self._cell.check_vma else facts
+        axes = (x for x in self._mesh.axis_names if x in differing and x not in axes_in(given))
+        return Result(facts, value.ndim, tuple(axes), given, spec_as_signature)
+
+    def _reason(self, result: Result) -> Reason | None:
+        with contextlib.suppress(Exception):
+            return self._body.reason(result) if self._body else None
+        return None
 
     def _why_it_stays(self, leaves: list[Leaf], *, is_listed: bool) -> str:
-        for leaf in leaves if self._manual else ():
-            if not self._cell.check_vma:
-                return (
-                    f"Under --no-check-vma nothing is known to be the same on every device, so "
-                    f"{leaf.variable} needs a spec to leave the cell: list it as -> "
-                    f"{leaf.variable}[{axis_token(min(self._manual))}], or as "
-                    f"{leaf.variable}[] if it is replicated."
-                )
-            if axes := self._differs_along(leaf.value):
-                facts = self._body.of_value(leaf.value)
-                problem = needs_spec(leaf.variable, axes, leaf.value.ndim, facts)
-                result = Result(facts, leaf.value.ndim, tuple(axes), (), spec_as_signature)
-                reason = self._body.reason(result) if is_listed else None
-                if reason and reason.sources:
-                    return f"{problem}\n{reason.cause}\n{reason.fix}"
-                return problem
-        return ""
+        if not (self._manual and leaves):
+            return ""
+        name, is_checked = leaves[0].variable, self._cell.check_vma
+        if is_checked and not any(typed_as_differing(jax.typeof(x.value)) for x in leaves):
+            return ""
+        results = {leaf.name: self._result(leaf.value) for leaf in leaves}
+        first = max(results.values(), key=lambda result: bool(result.axes))
+        if not is_checked:
+            spec = spec_with(first.axes or [min(self._manual)], first.facts, first.rank)
+            return (
+                f"Under --no-check-vma nothing is known to be the same on every device, so {name} "
+                f"needs a spec to leave the cell: list it as -> {name}{spec_as_signature(spec)}, "
+                f"or as {name}[] if it is replicated."
+            )
+        each = {leaf: spec_with(x.axes, x.facts, x.rank) for leaf, x in results.items()}
+        if len(set(each.values())) > 1:
+            listed = some_of(f"{spec_as_python(spec)} for {leaf}" for leaf, spec in each.items())
+            return (
+                f"{name} differs along {format_axes(first.axes)}, so it needs specs to leave the "
+                f"cell: list it as -> {name}=…, with a pytree that has {listed}."
+            )
+        problem = needs_spec(name, first.axes, first.rank, first.facts)
+        reason = self._reason(first) if is_listed else None
+        return f"{problem}\n{reason.cause}\n{reason.fix}" if reason and reason.sources else problem
 
     def _check_output(self, name: str, value: Any, spec: PartitionSpec) -> None:
         specs.check_rank(name, value.shape, spec)
@@ -223,16 +243,11 @@ class OutputSelector:
         specs.check(
             name, [n * info.size(axes) for n, axes in zip(value.shape, blocks)], spec, self._mesh
         )
-        axes = [axis for axis in self._differs_along(value) if axis not in spec_axes(spec)]
-        if axes and not self.unproven:
+        if typed_as_differing(jax.typeof(value)) - spec_axes(spec) and not self.unproven:
             # JAX has the last word. If it refuses, this is how that is explained.
-            line = self._lines.get(name)
+            line, result = self._lines.get(name), self._result(value, layouts.plain_spec(spec))
             where = f"On line {line}: {self._cell.body.lines[line - 1].strip()}\n" if line else ""
-            facts, given = self._body.of_value(value), layouts.plain_spec(spec)
-            ways = ways_out(
-                self._body, Result(facts, value.ndim, tuple(axes), given, spec_as_signature)
-            )
             self.unproven = (
-                f"{where}{name} can differ along {format_axes(axes)}, but its spec calls it the "
-                f"same there.\n{ways}"
+                f"{where}{name} can differ along {format_axes(result.axes)}, but its spec calls it "
+                f"the same there.\n{ways_out(result.axes, self._reason(result))}"
             )

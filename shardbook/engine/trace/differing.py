@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Literal, NamedTuple
 
 from shardbook.analysis.findings.draft import grouped, with_code
@@ -13,13 +14,13 @@ from shardbook.analysis.findings.misaligned import misalignment_in_words
 from shardbook.engine.interop import internals, jaxprs, layouts, versions
 from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import shape_of
+from shardbook.engine.reflect import syntax
 from shardbook.engine.reflect.syntax import Edit
 from shardbook.engine.trace import whole_forms
 from shardbook.engine.trace.blocks import (
     REDUCTIONS,
     Axes,
     parts_of,
-    reduced_axes,
     spec_with,
     splits_in,
 )
@@ -68,6 +69,14 @@ def _kind_of(name: str, site: Site) -> _Kind:
     return "gather" if name == "all_gather" and site.calls and not site.backward else "other"
 
 
+def _counts(total: Equation, operands: Sequence[Facts], axes: Set[str]) -> tuple[int, int]:
+    """How many terms one block's sum has, and how many rows."""
+    shape = shape_of(total.invars[0])
+    summed = total.params.get("axes") or total.params.get("dimension_numbers", [[()]])[0][0]
+    rows = (shape[dim] for dim, own in parts_of(total, operands[:1]) if axes & set(own))
+    return math.prod(shape[dim] for dim in summed), math.prod(rows)
+
+
 def _axes_of(call: Sequence[_Origin]) -> Axes:
     return tuple(dict.fromkeys(x.axis for x in call))
 
@@ -78,6 +87,7 @@ def _in_words(call: Sequence[_Origin]) -> str:
         return f"all_gather on {site.source.where} gives equal values, but their type varies."
     if kind == "reduction":
         name = whole_forms.called(site) or "A reduction"
+        name = "A norm layer" if whole_forms.is_flax_norm(site) else name
         return f"{name} on {site.source.where} covers only each device's block, along {along}."
     return (
         f"{'A product on' if kind == 'product' else 'The gradient of'} {site.source.where} sums "
@@ -94,6 +104,7 @@ class Differing(Misalignments):
         self._reduced: dict[Expression, set[frozenset[str]]] = defaultdict(set)
         """The axes along which each call reduces. A helper may take unlike arrays."""
         self._numbers: dict[Site, int] = {}
+        self._counts: dict[Site, Sequence[int]] = {}
         self._means: set[Site] = set()
         self._layers: set[Site] = set()
         super().__init__(sites)
@@ -109,9 +120,9 @@ class Differing(Misalignments):
             axes = set(jaxprs.collective_axes(equation))
         elif kind in ("product", "reduction"):
             self._reduced[site.calls[0]].add(frozenset(axes))
-        elif name == "div" and (count := self.magnitude_of(equation.invars[1])):
-            sums = (x.site for x in operands[0] if isinstance(x, _Origin) and x.kind == "reduction")
-            self._means.update(x for x in sums if self._is_the_blocks_count(x, count))
+            self._counts[site] = _counts(equation, operands, axes)
+        elif name in ("div", "mul"):
+            self._scaled(equation, facts)
         if kind == "product" and axes and self.weight_of(equation) is not None:
             self._layers.add(site)
         # A collective makes up for what came before. Another step does too, except for a layer.
@@ -122,15 +133,14 @@ class Differing(Misalignments):
         varying = axes if kind == "gather" and self.is_typed else axes & facts
         return kept | {_Origin(site, axis, kind) for axis in varying}
 
-    def _is_the_blocks_count(self, total: Site, count: float) -> bool:
-        """Of its terms, or of its rows."""
-        if total.primitive != "reduce_sum":
-            return False
-        equation = total.equation
-        shape, facts = shape_of(equation.invars[0]), [self.of(equation.invars[0])]
-        reduced = set(reduced_axes(equation, facts))
-        rows = (shape[dim] for dim, axes in parts_of(equation, facts) if reduced & set(axes))
-        return count in (math.prod(shape[dim] for dim in equation.params["axes"]), math.prod(rows))
+    def _scaled(self, step: Equation, facts: Facts) -> None:
+        """A sum that is divided by its block's count is a mean."""
+        numbers = [self.magnitude_of(atom) for atom in step.invars]
+        factors = numbers[1:] if step.primitive.name == "div" else [x and 1 / x for x in numbers]
+        for origin in (x for x in facts if isinstance(x, _Origin)) if any(factors) else ():
+            pairs = itertools.product(filter(None, factors), self._counts.get(origin.site, ()))
+            if any(math.isclose(*pair, rel_tol=1e-6) for pair in pairs):
+                self._means.add(origin.site)
 
     def _shard_map(self, equation: Equation, operands: list[Facts], scope: Scope) -> list[Facts]:
         assert scope.site
@@ -193,7 +203,7 @@ class Differing(Misalignments):
         if kind == "gradient" or self._is_mixed(site):
             return []
         if kind == "product":
-            return whole_forms.psum_around(site, axes)
+            return whole_forms.psum_around(site, axes, is_mean=site in self._means)
         return whole_forms.edits_of(site, axes, is_mean=site in self._means)
 
     def _advice(self, call: Sequence[_Origin]) -> str:
@@ -206,13 +216,13 @@ class Differing(Misalignments):
                 f"Take jax.lax.psum(…, {axes}) of the gradient, or pmean if each device's loss is "
                 "the mean of its own rows."
             )
+        if whole_forms.is_flax_norm(site):
+            return f"Give the layer axis_name={axes}."
         if self._is_mixed(site):
             return (
                 "The same code also takes arrays that are split otherwise. Give each a collective "
                 "over only the axes that split it."
             )
-        if whole_forms.is_flax_norm(site):
-            return f"Give the layer axis_name={axes}."
-        if kind == "product":
+        if kind == "product" and not (site.call and syntax.is_call_of_jax(site.call)):
             return f"Take jax.lax.psum(…, {axes}) of the product alone, before any bias."
         return f"Make the call outside shard_map, or first all_gather its operands over {along}."

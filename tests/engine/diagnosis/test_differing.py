@@ -33,6 +33,8 @@ REWRITTEN = {
     "two steps": ("a[x, y] -> c[]\nc = a.mean(0).max()", "max on line 2", "a.mean(0).max()"),
     "two lines": ("a[x] -> c[]\n_top = a.sum()\n_n = (a > 0).sum()\nc = _top / _n", "sum on line 3", "a.sum() / (a > 0).sum()"),
     "the block's count": ("a[x] -> c[]\nc = a.sum() / len(a)", "pmean", "a.sum() / 16"),
+    "a product over the block's count": ("a[x] -> c[]\nc = a.T @ a / len(a)", "pmean", "a.T @ a / 16"),
+    "a reciprocal": ("a[x] -> c[]\nc = a.sum() * (1 / a.size)", "pmean", "a.mean()"),
     "the whole count": ("a[x] -> c[]\nc = a.sum() / 16", "psum", "a.sum() / 16"),
     "a divisor": ("a[x] -> c[]\nc = lax.psum(a.sum(), 'x') / abs(a).sum()", "sum on line 2", "a.sum() / abs(a).sum()"),
     "a deviation": ("a[x] -> c[]\nc = a.std(0)", "std on line 2", "a.std(0)"),
@@ -134,12 +136,50 @@ def leaves(result):
     [
         ("a[x] -> c[]\nc = jnp.argmax(a, 0)", "or first all_gather its operands over x"),
         ("a[x] w[] -> c[]\nc = sum(jnp.sum(g * g) for g in (a, w))", "that are split otherwise"),
+        ("a[x] -> c[]\nc = jnp.cov(a.T)", "Make the call outside shard_map"),
         ("a[x] -> c[]\nc = lax.axis_index('x')", "or combine the devices' values"),
     ],
 )
 def test_no_line_is_written_where_none_would_be_right(bare_nb, cell, said):
     text = refusal(bare_nb, f"%%shard_map {cell}")
     assert said in text and "\n    " not in text
+
+
+def test_a_norm_layers_running_statistics_need_its_axis_name(bare_nb):
+    source = """import flax.linen as nn
+net = nn.Sequential([nn.Dense(8), nn.BatchNorm(False)])
+variables = net.init(jax.random.key(0), a)"""
+    body = (
+        "c = net.apply(variables, a, mutable='batch_stats')[1]['batch_stats']['layers_1']['mean']"
+    )
+    meant = bare_nb.run(SETUP, source, body, "c")
+    text = bare_nb.refusal("%mesh x=2 y=2", f"%%shard_map a[x] -> c[]\n{body}")
+    assert "Give the layer axis_name='x'." in text
+    bare_nb.run(
+        source.replace("(False)", "(False, axis_name='x')"), f"%%shard_map a[x] -> c[]\n{body}"
+    )
+    np.testing.assert_allclose(bare_nb["c"], meant, atol=1e-6)
+
+
+def test_leaves_that_are_split_unlike_are_each_given_a_spec(bare_nb):
+    cell = "%%shard_map a[x] w[_, y] -> c\nc = {'h': a @ w, 'r': a.sum(1)}"
+    assert "P('x', 'y') for c['h'], P('x') for c['r']" in refusal(bare_nb, cell)
+    bare_nb.run(cell.replace("-> c", "-> c={'h': P('x', 'y'), 'r': P('x')}"))
+    np.testing.assert_allclose(bare_nb["c"]["h"], bare_nb.run("a @ w"), atol=1e-5)
+
+
+def test_without_jaxs_check_a_result_is_told_its_spec_too(bare_nb):
+    cell = "%%shard_map --no-check-vma a[] w[_, y] -> c\nc = a @ w"
+    assert "-> c[_, y]," in refusal(bare_nb, cell)
+
+
+def test_a_cell_runs_though_its_steps_cannot_be_followed(bare_nb, monkeypatch):
+    monkeypatch.setattr("shardbook.engine.interop.unfinished.body_around", lambda _: 1 / 0)
+    bare_nb.run(
+        SETUP, "%mesh x=2 y=2", "%%shard_map a[x]\npart = a.sum(0)\nc = lax.psum(part, 'x')"
+    )
+    np.testing.assert_allclose(bare_nb["c"], bare_nb.run("a.sum(0)"), atol=1e-5)
+    assert "Name x in its spec" in bare_nb.refusal("%%shard_map a[x] -> c[]\nc = a.sum(0)")
 
 
 def test_a_gather_is_not_advised_along_a_dimension_that_is_whole(bare_nb):
