@@ -156,6 +156,8 @@ class MissingSplit(Observation):
     """What the array has instead."""
     origin_axes: tuple[str, ...] = ()
     """Those of ``axes`` that split this dimension of it, or all that do if it is uneven."""
+    is_under_auto_axes: bool = False
+    """The axes are Auto there, whatever they are in the mesh."""
     operation: str = ""
     """The one whose result cannot keep the split."""
     length: int = 0

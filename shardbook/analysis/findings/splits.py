@@ -74,7 +74,8 @@ def _why(seen: MissingSplit, record: Record) -> str:
     split = f"Dimension {seen.dim} of {name} comes from {seen.origin}, which is split over {own}."
     if seen.origin in (name, ""):
         split = f"Dimension {seen.dim} of {name} is split over {own}."
-    asker = "reshard" if set(seen.axes) & set(record.mesh.explicit) else "constraint"
+    is_typed = set(seen.axes) & set(record.mesh.explicit) and not seen.is_under_auto_axes
+    asker = "reshard" if is_typed else "constraint"
     instead = spec_as_python(seen.spec or ())
     if seen.cause == "constraint":
         why = f"{split} The {asker} on {where} asks for {instead}, and so gives that up."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from types import FunctionType
@@ -52,7 +53,15 @@ def spec_in(type_text: str) -> Spec:
 def _in_words(scene: Scene) -> str:
     types = {scene.code(node): aval.str_short() for node, aval in operands_of(scene).items()}
     if not any("@" in text for text in types.values()):  # The split is then in a pytree.
-        leaves = ((scene.code(node) + path, x) for node, path, x in leaves_of_operands(scene))
+        leaves: Iterator[tuple[str, Aval]] = (
+            (scene.code(node) + path, x) for node, path, x in leaves_of_operands(scene)
+        )
+        layer = scene.code(scene.node.func) if isinstance(scene.node, ast.Call) else ""
+        own = jax.tree.leaves_with_path(scene.stored(getattr(scene.node, "func", None)))
+        weights = ((layer + jax.tree_util.keystr(path), x) for path, x in own)
+        leaves = itertools.chain(
+            ((n, jax.typeof(x)) for n, x in weights if layouts.is_jax_array(x)), leaves
+        )
         types |= [(name, x.str_short()) for name, x in leaves if axes_in(typed_spec(x))][:1]
     return ", and ".join(f"{code} is {text}" for code, text in types.items())
 

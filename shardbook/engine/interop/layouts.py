@@ -64,6 +64,11 @@ def plain_spec(spec: PartitionSpec, rank: int = 0) -> Spec:
     return (*entries, *[()] * (rank - len(entries)))
 
 
+def typed_axes(aval: Aval, explicit: Iterable[str]) -> set[str]:
+    """Those of a mesh's Explicit axes that are so for this array. ``auto_axes`` makes them Auto."""
+    return set(explicit).difference(aval.sharding.mesh.auto_axes)
+
+
 def typed_spec(aval: Aval) -> Spec:
     """What its type says, and so only of Explicit axes."""
     return plain_spec(aval.sharding.spec, len(aval.shape))

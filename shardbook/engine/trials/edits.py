@@ -111,10 +111,12 @@ class _Editor:
         self._instead.update({**{site: [] for site in run}, run[-1]: [mapped]})
 
     def _traced_constraint(self, aval: Aval, spec: PartitionSpec) -> Equation:
-        assert self._program.mesh
-        is_block = layouts.manual_axes(aval)
-        with jax.sharding.use_abstract_mesh(aval.sharding.mesh) if is_block else nullcontext():
-            sharding = versions.placing(self._program.mesh, spec)
+        mesh = self._program.mesh
+        assert mesh
+        is_made_auto = layouts.typed_axes(aval, mesh.explicit_axes) != set(mesh.explicit_axes)
+        is_inside = is_made_auto or layouts.manual_axes(aval)
+        with jax.sharding.use_abstract_mesh(aval.sharding.mesh) if is_inside else nullcontext():
+            sharding = spec if is_made_auto else versions.placing(mesh, spec)
             traced = jax.make_jaxpr(lambda x: jax.lax.with_sharding_constraint(x, sharding))(aval)
         return traced.eqns[0]
 

@@ -34,7 +34,7 @@ from shardbook.model.changes import (
     Withhold,
     spmd_axes,
 )
-from shardbook.model.layout import Spec
+from shardbook.model.layout import Spec, axes_in
 from shardbook.model.notation import (
     CONSTRAIN,
     SPECS_OF,
@@ -107,7 +107,7 @@ class Wording:
         self._caller, self._mesh_at, self._has_mesh = program.caller, mesh_at, has_mesh
         self._function, self._sites = program.title_in_code, program.sites
         self._cell_file = program.sites.attribution.only_in
-        self._is_typed = bool(program.mesh and program.mesh.explicit_axes)
+        self._explicit = set(program.mesh.explicit_axes if program.mesh else ())
         self._declared = {item.name for item in program.inputs if item.declared}
         self._donated = [item.name for item in program.inputs if item.donated]
         self._types = {x.name: v.aval for x, v in zip(program.inputs, program.input_variables)}
@@ -137,7 +137,8 @@ class Wording:
         return f"jax.NamedSharding({self._mesh(at)}, {_spec(spec)})"
 
     def _inside_jit(self, spec: Spec, at: Expression, *, is_typed: bool = False) -> str:
-        is_bare = self._has_mesh
+        # A constraint on Explicit axes is inside auto_axes, which has its own mesh.
+        is_bare = self._has_mesh or not (is_typed or self._explicit.isdisjoint(axes_in(spec)))
         if self._sites.is_on_blocks(at):
             is_bare = is_typed or versions.CONSTRAINS_BLOCKS_BY_SPEC
         return _spec(spec) if is_bare else self._sharding(spec, at)
@@ -342,7 +343,7 @@ class Wording:
         groups = grouped(changes, lambda change: change.spec)
         leaves_for = {self._sharding(group[0].spec): [x.name for x in group] for group in groups}
         # out_shardings leave a type as it is, but those that are there would undo a reshard.
-        retypes = self._is_typed and not self._pinned.issuperset(x.name for x in changes)
+        retypes = self._explicit and not self._pinned.issuperset(x.name for x in changes)
         if changes[_MOST_RESULTS_IN_WORDS:]:
             text = (
                 self._like_an_argument(changes) if retypes else self._by_path(changes, leaves_for)

@@ -167,3 +167,61 @@ given = jax.device_put((x, w['up'], w['down']), tuple(jax.NamedSharding(mesh, s)
     bare_nb.run(with_fix(source, finding.fix), call)
     assert codes(bare_nb["report"]) == []
     assert finding.tried["flops"][1] == 2 * 2 * 8 * 256 * 64 * 256 / 8
+
+
+LEFT_TO_THE_COMPILER = """%%shard_jit tokens[data] table[_, data] up[data] down[_, data] -> g
+def _loss(weights, tokens):
+    table, up, down = weights
+    h = table[tokens]
+    h = h + jnp.tanh(h @ up) @ down
+    return jnp.mean(h * h)
+g = jax.grad(lambda w: jax.sharding.auto_axes(_loss)(w, tokens, out_sharding=P()))((table, up, down))"""
+
+
+def test_a_split_that_is_lost_inside_auto_axes_gets_its_constraint(bare_nb):
+    arrays = "table, up, down = ones(32, 256), ones(256, 1024), ones(1024, 256)"
+    bare_nb.run(SETUP, arrays, "tokens = np.zeros((8, 256), 'int32')")
+    before = bare_nb.report("%mesh data=8 --explicit", LEFT_TO_THE_COMPILER)
+    (finding,) = loud(before)
+    assert "the compiler chose" in finding.message and "with_sharding_constraint" in finding.fix
+    after = bare_nb.report(finding.fixed_cell)
+    assert loud(after) == [] and finding.tried["bytes_sent"] == [sent(before), sent(after)]
+    # Each weight is gathered, and its gradient summed: three times its other blocks.
+    assert sent(after) <= 3 * 7 / 8 * 4 * (32 * 256 + 2 * 256 * 1024) + 64 < sent(before) / 2
+
+
+LINEN = """import flax.linen as nn, optax
+from jax.sharding import auto_axes
+class Net(nn.Module):
+    @nn.compact
+    def __call__(self, tokens):
+        x = nn.Embed(4096, 512, name='embed')(tokens)
+        for n in range(2):
+            x = x + nn.MultiHeadDotProductAttention(8)(nn.LayerNorm()(x))
+            x = x + nn.Dense(512, name=f'down{n}')(nn.gelu(nn.Dense(2048)(nn.LayerNorm()(x))))
+        return nn.Dense(4096)(x)
+def loss(params, tokens):
+    logits = auto_axes(Net().apply)(params, tokens, out_sharding=P('data', None, 'model'))
+    entropy = auto_axes(optax.softmax_cross_entropy_with_integer_labels)
+    return entropy(logits, tokens, out_sharding=P('data')).mean()
+def step(params, tokens):
+    return jax.tree.map(jnp.subtract, params, jax.grad(loss)(params, tokens))
+def spec(name, rank):
+    if rank < 2 or 'bias' in name:
+        return P()
+    is_by_rows = any(part in name for part in ('down', 'embed', 'out'))
+    return P('model', *[None] * (rank - 2), 'data') if is_by_rows else P('data', 'model')
+def placed(path, x):
+    return x.update(sharding=jax.NamedSharding(mesh, spec(jax.tree_util.keystr(path), x.ndim)))
+mesh = shardbook.mesh(data=2, model=4, explicit=True)
+tokens = jax.ShapeDtypeStruct((8, 128), 'int32')
+params = jax.tree.map_with_path(placed, jax.eval_shape(Net().init, jax.random.key(0), tokens))
+with jax.set_mesh(mesh):
+    given = tokens.update(sharding=jax.NamedSharding(mesh, P('data')))
+    report = shardbook.explain(step, params, given, trials=False)"""
+
+
+def test_a_few_bytes_over_another_axis_do_not_hide_a_lost_split(bare_nb):
+    bare_nb.run(LINEN)
+    said = [x.message for x in bare_nb["report"].findings if x.code == "large-transfer"]
+    assert any("x loses its split over data" in message for message in said)

@@ -46,7 +46,9 @@ def split_elsewhere(origins: Origins, site: Site, variable: Var, dim: int) -> It
         wanted = with_axes(spec, other, spec[dim])
         if (number := origins.best(marks[other] & same_input)) is not None:
             yield origins.all[number].given(spec[dim])
-        if at := not origins.mesh.explicit and constraints.own_place(origins.program, variable):
+        if at := not origins.typed_axes(variable) and constraints.own_place(
+            origins.program, variable
+        ):
             yield constraints.constrain(origins.program, at, wanted)
 
 

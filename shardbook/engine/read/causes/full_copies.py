@@ -92,7 +92,7 @@ def _at_a_constraint(
 
 def _of_an_operand(origins: Origins, array: Var, before: Spec, after: Spec) -> Iterator[Change]:
     yield from _of_an_input(origins, array, after)
-    if at := not origins.mesh.explicit and constraints.own_place(origins.program, array):
+    if at := not origins.typed_axes(array) and constraints.own_place(origins.program, array):
         for step in _halfway(origins, array, before, after) or [after]:
             yield constraints.constrain(origins.program, at, step)
 

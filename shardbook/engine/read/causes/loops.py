@@ -38,7 +38,7 @@ def unchanged_by(
 def gathered_before(origins: Origins, array: Var, axes: tuple[str, ...]) -> Change | None:
     """Where the array is made, or else where it comes in."""
     program, spec = origins.program, with_axes(origins.inherited(array), None, axes)
-    if at := not origins.mesh.explicit and constraints.own_place(program, array):
+    if at := not origins.typed_axes(array) and constraints.own_place(program, array):
         return constraints.constrain(program, at, spec)
     for axis, _, number in origins.claims(array):
         if axis in axes:

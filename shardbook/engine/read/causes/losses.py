@@ -56,7 +56,7 @@ class Restoring(NamedTuple):
 
     def change(self, loss: Loss) -> Constrain | OutSharding | None:
         program, value = self.origins.program, loss.variable
-        is_typed = bool(set(self.axes) & set(self.origins.mesh.explicit))
+        is_typed = bool(set(self.axes) & self.origins.typed_axes(value))
         if is_typed or loss.is_asked:
             if (spec := self._spec(loss, value)) is None:
                 return None

@@ -117,7 +117,7 @@ class MissingSplits:
                 self._over[axis] |= 1 << number
                 marks[dim] |= 1 << number
             elif not (axis in axes_in(spec) or is_transposed(site)):
-                is_typed = axis in self._mesh.explicit
+                is_typed = axis in self._origins.typed_axes(variable)
                 if is_closed or (is_typed and out_sharding_of(program, site, variable)):
                     again = Loss(site, variable, axis, dim, origin, spec, is_closed)
                     for loss in earlier:
@@ -270,6 +270,7 @@ class MissingSplits:
             dim=first.dim if assigned else dim,
             origin=origin.name,
             spec=first.spec,
+            is_under_auto_axes=set(axes).isdisjoint(self._origins.typed_axes(first.variable)),
             origin_axes=tuple(filter(axes.__contains__, origin.axes)),
             remedies=tuple(filter(None, dict.fromkeys(remedies))),
         )

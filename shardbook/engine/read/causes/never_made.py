@@ -50,7 +50,7 @@ def _starts(origins: Origins, length: int) -> Iterator[Site]:
 
 def _inside(origins: Origins, site: Site, spec: Spec, dim: int) -> Iterator[Remedy]:
     program, result = origins.program, site.equation.outvars[0]
-    if set(axes_in(spec)).isdisjoint(origins.mesh.explicit):
+    if set(axes_in(spec)).isdisjoint(origins.typed_axes(result)):
         if at := constraints.own_place(program, result):
             yield (constraints.constrain(program, at, spec),)
         return

@@ -247,6 +247,9 @@ class Origins:
         axes = self.all[origin].axes
         return self.mesh.size(x for x in axes[: axes.index(axis) + 1] if x not in manual)
 
+    def typed_axes(self, variable: Var) -> set[str]:
+        return layouts.typed_axes(variable.aval, self.mesh.explicit)
+
     def inherited(self, atom: Var, *, even: bool = True) -> Spec:
         claims = sorted(self.claims(atom, even=even), key=self._major_first)
         return tuple(
@@ -259,14 +262,14 @@ class Origins:
         found: dict[Var, Marks] = {}
         # A reshard says nothing of Auto axes.
         is_typed = set(self.split_over) <= set(self.mesh.explicit)
-        asking = internals.RESHARD if is_typed else internals.CONSTRAINT
+        asking = {internals.CONSTRAINT, internals.RESHARD} if is_typed else {internals.CONSTRAINT}
 
         def mask(axes: Sequence[str]) -> int:
             return union(1 << self.mesh.axes.index(x) for x in axes if x in self.mesh.axes)
 
         def visit(equation: Equation, operands: list[Marks], results: list[Marks]) -> None:
             site = self.site_of.get(id(equation))
-            if site and site.primitive == asking and not site.backward:
+            if site and site.primitive in asking and not site.backward:
                 free = layouts.open_dims(equation)
                 asked = dict(enumerate(map(mask, site.asked or ())))
                 results[0] = tuple(
@@ -276,7 +279,7 @@ class Origins:
             pairs = zip((*equation.invars, *equation.outvars), (*operands, *results))
             found.update((atom, marks) for atom, marks in pairs if jaxprs.is_variable(atom))
 
-        if any(site.primitive == asking for site in self.program.sites.all):
+        if any(site.primitive in asking for site in self.program.sites.all):
             jaxpr = self.program.jaxpr
             specs = (self.inherited(v, even=False) for v in jaxpr.invars)
             dimensions.follow(jaxpr, [tuple(map(mask, spec)) for spec in specs], visit)

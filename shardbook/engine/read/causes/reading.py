@@ -97,8 +97,10 @@ def causes(
         told = {number for seen in caches for number in seen.collectives}
         others = {number: x for number, x in avoidable.items() if number not in told}
         moving = moving_activations(origins, collectives, others)
-    axes = set[str]().union(*moving.values())
-    if not splits.dominates_its_axes([collectives[number] for number in moving], axes, record):
+    # A few bytes over another axis must not make all of its traffic count.
+    groups = [*({axis} for axis in record.mesh.axes), set[str]().union(*moving.values())]
+    each = (([collectives[n] for n in moving if moving[n] & axes], axes) for axes in groups)
+    if not any(splits.dominates_its_axes(own, axes, record) for own, axes in each if own):
         moving = {}
     if repeated or moving:
         yield from MissingSplits(origins).read(repeated, moving, collectives, avoidable)
