@@ -55,12 +55,14 @@ def _diagonal(seen: MisalignedBlocks) -> Words:
 def _gathered(seen: MisalignedBlocks) -> Words:
     (axis, own, at), name = _how_it_is_split(seen), seen.name or "its operand"
     if own == at:
-        given, right = format_axes(seen.axes), format_axes(seen.specs[0][own])
+        split = seen.specs[0][own]
+        given, right = format_axes(seen.axes), format_axes(split)
+        behind = split[min(map(split.index, seen.axes)) :]
         return (
             f"all_gather on {seen.source.where} joins the blocks of {name} in another order.",
             f"It names {given}, but {right} splits dimension {own}, and the first axis counts the "
-            "most.",
-            _with_its_line("Gather over the last of those axes, in their order", seen),
+            "most. That is right if whatever it meets is in that order too.",
+            _with_its_line(f"Gather over {format_axes(behind)}", seen),
         )
     instead = f"Split dimension {at} over {axis} instead"
     if others := seen.specs[0][at]:

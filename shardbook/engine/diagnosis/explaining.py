@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec, Sharding
 
 from shardbook.engine.diagnosis import (
     axis_names,
+    block_shapes,
     block_specs,
     blocks,
     control_flow,
@@ -111,7 +112,7 @@ _ANSWERS: dict[str, Callable[[str, Sequence[Scene]], str | None]] = {
     "Cannot mutate .* different trace level": lambda _, at: blocks.changed_from_outside(at),
     "invalid PRNG key data": blocks.half_a_key,
     "accepts a single key": lambda _, at: blocks.one_key_each(at),
-    "divisible by (the size of the named axis|shard_count)": blocks.too_few_to_share,
+    "divisible by (the size of the named axis|shard_count)": block_shapes.too_few_to_share,
     "all mesh axes are already manual": lambda *_: devices.NESTED_ON_ALL_AXES,
     "expected to be PartitionSpec instances": lambda _, at: miscalls.tuple_for_a_spec(at),
     "(not |un)hashable|object is not iterable": miscalls.traced_or_flat_perm,
@@ -120,7 +121,7 @@ _ANSWERS: dict[str, Callable[[str, Sequence[Scene]], str | None]] = {
     "Differentiation rule for 'pm(ax|in)'": blocks.gradient_of_an_extreme,
     "traced array|must (be|have) static": device_index.wanted_as_a_number,
     _NOT_FOR_A_TRACER: block_specs.static_argument,
-    _UNLIKE_SHAPES: blocks.unlike_shapes,
+    _UNLIKE_SHAPES: block_shapes.unlike_shapes,
     f"{_UNLIKE_SHAPES}|ndim|rank|-dimensional|number of indices": blocks.as_under_pmap,
 }
 """By the words in JAX's message. One that finds it is not its case gives None."""

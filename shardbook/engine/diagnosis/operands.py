@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import jax
 
 from shardbook.engine.diagnosis.scene import Scene
-from shardbook.engine.interop import layouts
+from shardbook.engine.interop import layouts, versions
 from shardbook.engine.interop.aliases import Aval
 
 _MOST_OPERANDS = 4
@@ -60,3 +60,21 @@ def types_read(scene: Scene) -> list[Aval]:
 
 def quoted(text: str) -> str:
     return "JAX says: " + " ".join(text.split("\n\n")[0].split())[:400]
+
+
+def reads_a_block(scene: Scene) -> bool:
+    return any(aval.sharding.mesh.manual_axes for aval in types_read(scene))
+
+
+def blocks_in_words(scene: Scene) -> str:
+    operands = operands_of(scene)
+    is_checked = any(map(versions.typed_varying, operands.values()))
+
+    def kind(aval: Aval) -> str:
+        mesh, varying = aval.sharding.mesh, versions.typed_varying(aval)
+        sizes = " and ".join(f"{a} = {mesh.shape[a]}" for a in mesh.manual_axes if a in varying)
+        how = f" and differs along {sizes}" if sizes else ", the same on every device" * is_checked
+        return f"{aval.dtype}[{','.join(map(str, aval.shape))}]{how}"
+
+    each = "; ".join(f"{scene.code(node)} is {kind(aval)}" for node, aval in operands.items())
+    return f"Under shard_map, an array that in_specs splits is one device's block: {each}."

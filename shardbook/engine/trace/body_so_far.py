@@ -21,6 +21,7 @@ class BodySoFar(Differing):
         (first, _), *inner = body.levels
         empty = Sites(first.replace(eqns=[], outvars=[]), self._attribution)
         super().__init__(empty, unused_calls(first, self._attribution))
+        self._excused |= {axis for axis, size in body.sizes.items() if size == 1}
         specs = [None] * (len(first.invars) - len(body.in_specs)) + list(body.in_specs)
         self._follow(first, [self.placed(*x, self._scope.manual) for x in zip(specs, first.invars)])
         for jaxpr, outer in inner:

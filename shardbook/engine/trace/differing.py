@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence, Set
 from typing import Literal, NamedTuple
 
 from shardbook.analysis.findings.draft import grouped, with_code
-from shardbook.analysis.findings.manual import dropped_in_words
 from shardbook.analysis.findings.misaligned import misalignment_in_words
+from shardbook.analysis.findings.odd_collectives import dropped_in_words
 from shardbook.engine.interop import internals, jaxprs, layouts, versions
 from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import shape_of

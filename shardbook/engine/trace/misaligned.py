@@ -177,8 +177,8 @@ class Misalignments(Blocks):
 
     def __init__(self, sites: Sites) -> None:
         self._found: dict[tuple[Site, Var | None], MisalignedBlocks | None] = {}
-        self._rings: set[str] = set()
-        """Along these axes, each device may see every block in turn."""
+        self._excused: set[str] = set()
+        """Along a ring, each device may see every block in turn."""
         self._pairs: dict[MisalignedBlocks, Site] = {}
         """These count only if they leave the ``shard_map`` as they are."""
         self._order: dict[MisalignedBlocks, None] = {}
@@ -189,7 +189,7 @@ class Misalignments(Blocks):
     def found(self) -> Iterator[tuple[Site, Sequence[Var], MisalignedBlocks]]:
         """Each with its site, and the variables whose names it may be given."""
         for (site, result), seen in self._found.items():
-            if not seen or not self._rings.isdisjoint(seen.axes):
+            if not seen or not self._excused.isdisjoint(seen.axes):
                 continue
             if seen.cause == "gathered" and self._is_undone(site, seen):
                 continue
@@ -208,7 +208,7 @@ class Misalignments(Blocks):
     def first_in(self, *histories: Facts) -> MisalignedBlocks | None:
         """Of those that went into these values."""
         own = (x for x in self._order if any(x in facts for facts in histories))
-        return next((x for x in own if self._rings.isdisjoint(x.axes)), None)
+        return next((x for x in own if self._excused.isdisjoint(x.axes)), None)
 
     def step(self, equation: Equation, operands: Sequence[Facts], scope: Scope) -> Facts:
         facts = super().step(equation, operands, scope)
@@ -236,7 +236,7 @@ class Misalignments(Blocks):
         kind = internals.COLLECTIVE_KINDS.get(site.primitive)
         over = tuple(x for x in jaxprs.collective_axes(site.equation) if x in scope.manual)
         if kind == "collective-permute":
-            self._rings.update(over)
+            self._excused.update(over)
         elif kind == "reduce-scatter":
             self._scattered.update((x, params["scatter_dimension"]) for x in over)
         elif over and params.get("tiled"):

@@ -274,3 +274,9 @@ def test_following_answers_for_any_specs_never_ends_in_a_wrong_array(bare_nb, se
             break
         cell = followed
     assert re.search("need the same axes|Split both of those dimensions", answer), cell
+
+
+def test_an_axis_of_one_device_is_not_blamed(bare_nb):
+    cell = "%%shard_map a[x, y] w[y, x] -> c[x]\nc = a @ w"
+    text = bare_nb.refusal(SETUP, "%mesh x=1 y=2", cell)
+    check(bare_nb, with_fix(cell, text), "a @ w")

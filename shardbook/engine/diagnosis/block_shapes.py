@@ -1,0 +1,209 @@
+"""Shapes under ``shard_map`` that differ by the number of blocks, or by how they were cut."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+
+from shardbook.analysis.findings.draft import with_code
+from shardbook.analysis.findings.misaligned import misalignment_in_words
+from shardbook.engine.diagnosis.operands import (
+    blocks_in_words,
+    operands_of,
+    quoted,
+    reads_a_block,
+)
+from shardbook.engine.diagnosis.scene import Fix, Scene, solve
+from shardbook.engine.interop import versions
+from shardbook.engine.interop.aliases import Aval
+from shardbook.engine.reflect import syntax
+from shardbook.engine.reflect.syntax import Edit
+from shardbook.engine.trace import whole_forms
+from shardbook.engine.trace.misaligned import known_splits
+from shardbook.model.layout import Spec, dim_with
+from shardbook.model.notation import axes_as_python, spec_as_python
+from shardbook.model.observations import MisalignedBlocks
+from shardbook.model.source import Expression, Source
+from shardbook.model.units import format_axes
+
+Axes = tuple[str, ...]
+_STACKS = "Without tiled=True, all_gather stacks the blocks, and does not join them."
+
+
+def _groups(aval: Aval, *, is_checked: bool) -> dict[Axes, int]:
+    """The axes that may split one of its dimensions, and into how many blocks."""
+    mesh, varying = aval.sharding.mesh, versions.typed_varying(aval)
+    axes = [axis for axis in mesh.manual_axes if axis in varying or not is_checked]
+    each = (group for n in range(len(axes)) for group in itertools.combinations(axes, n + 1))
+    sizes = {group: math.prod(mesh.shape[axis] for axis in group) for group in each}
+    return {group: count for group, count in sizes.items() if count > 1}
+
+
+class _Operands:
+    """A refused expression's arrays, and what the steps so far say of them."""
+
+    def __init__(self, scene: Scene) -> None:
+        self.types, self._body = operands_of(scene), scene.body_so_far()
+        each = ((node, scene.traced(node)) for node in self.types)
+        self.facts = {node: self._body.of_result(x.closed, x.arguments) for node, x in each if x}
+        self.splits = {
+            x: known_splits(facts, self.types[x].ndim) for x, facts in self.facts.items()
+        }
+
+    @property
+    def misaligned(self) -> MisalignedBlocks | None:
+        return self._body.first_in(*self.facts.values())
+
+
+def _cuts(aval: Aval, known: Spec, *, is_checked: bool) -> Iterator[tuple[int, Axes, int]]:
+    """Its dimensions, with the axes that split each, or else may, and its size if they do."""
+    sizes = aval.sharding.mesh.shape
+    for dim, axes in enumerate(known):
+        for minor in (axes[first:] for first in range(len(axes))):
+            yield dim, minor, aval.shape[dim] * math.prod(sizes[axis] for axis in minor)
+    groups = _groups(aval, is_checked=is_checked)
+    groups = {axes: count for axes, count in groups.items() if dim_with(known, axes) is None}
+    blocks = {axes: n for axes, n in groups.items() if [*groups.values()].count(n) == 1}
+    for (dim, size), (axes, count) in itertools.product(enumerate(aval.shape), blocks.items()):
+        yield dim, axes, size * count
+
+
+def _stacks(scene: Scene, call: ast.Call) -> bool:
+    return scene.name_of(call.func) == "all_gather" and all(x.arg != "tiled" for x in call.keywords)
+
+
+def _would_fit_whole(scene: Scene, known: dict[ast.expr, Spec], axes: Axes, count: int) -> bool:
+    """Another split may leave as long a block, and then a slice for it would trace too."""
+    dims = ((node, dim_with(spec, axes)) for node, spec in known.items())
+    forms = (
+        (node, f"jax.numpy.repeat(…, {count}, {dim})") for node, dim in dims if dim is not None
+    )
+    return bool(scene.after(Fix("", [x for pair in forms for x in syntax.around(*pair)])))
+
+
+def _fixes(scene: Scene) -> Iterator[Fix]:
+    for call in ast.walk(scene.node) if scene.node else ():
+        if isinstance(call, ast.Call) and _stacks(scene, call):
+            yield Fix(_STACKS, [syntax.one_more_argument(call, "tiled=True")])
+    seen = _Operands(scene)
+    operands, known = seen.types, seen.splits
+    is_checked = any(map(versions.typed_varying, operands.values()))
+    cuts = [(x, *cut) for x in known for cut in _cuts(operands[x], known[x], is_checked=is_checked)]
+
+    if any(map(any, known.values())):  # Then it is also known which of them differ at all.
+        cuts = [cut for cut in cuts if seen.facts[cut[0]].issuperset(cut[2])]
+
+    def rank(node: ast.expr, dim: int, axes: Axes, whole: int) -> tuple[bool, bool]:
+        is_a_guess, count = axes[0] not in known[node][dim], whole // operands[node].shape[dim]
+        return is_a_guess, is_a_guess or not _would_fit_whole(scene, known, axes, count)
+
+    for node, dim, axes, whole in sorted(cuts, key=lambda cut: rank(*cut)):
+        block, size, literal = scene.code(node), operands[node].shape[dim], axes_as_python(axes)
+        is_known = axes[0] in known[node][dim]
+        cause = f"{format_axes(axes)} splits dimension {dim} of {block}"
+        cause = f"{cause}, so" if is_known else f"If {cause},"
+        for other, its in ((x, operands[x]) for x in known if x is not node):
+            varying = {axis for group in _groups(its, is_checked=is_checked) for axis in group}
+            differs = (seen.facts[other] if is_known else varying) & set(axes)
+            if whole in its.shape and differs:
+                code = f"jax.lax.all_gather(…, {literal}, axis={dim}, tiled=True)"
+                yield Fix(f"{cause} gather it.", syntax.around(node, code))
+                continue
+            for at in (at for at, length in enumerate(its.shape) if length == whole):
+                start = f"jax.lax.axis_index({literal}) * {size}"
+                code = f"jax.lax.dynamic_slice_in_dim(…, {start}, {size}, axis={at})"
+                yield Fix(
+                    f"{cause} give {scene.code(other)} a spec that splits dimension {at} over "
+                    f"{format_axes(axes)}, or take this device's part of it.",
+                    syntax.around(other, code),
+                )
+        own = f"{block}.shape[{dim}]" if scene.stored(node) is not None else str(size)
+        for given, value in scene.parts_stored():
+            if isinstance(value, int) and value == whole:
+                sentence = f"{whole} is the whole array's size. Use the block's."
+                yield Fix(sentence, [Edit(syntax.span_of(given), own)])
+
+
+def _stacked_earlier(scene: Scene) -> str | None:
+    """An operand is a variable from an ``all_gather`` that would fit if it were tiled."""
+    for node in (node for node in operands_of(scene) if isinstance(node, ast.Name)):
+        call = syntax.value_of(node.id, scene.at)
+        if not (isinstance(call, ast.Call) and _stacks(scene, call)):
+            continue
+        joined = syntax.around(node, "jax.numpy.concatenate(…)")
+        if all(x.arg != "axis" for x in call.keywords) and scene.after(Fix("", joined)):
+            edits = [syntax.one_more_argument(call, "tiled=True")]
+            at = Expression(scene.at.filename, syntax.span_of(call))
+            where = Source(call.lineno, file=scene.source.file).where
+            return with_code(f"{_STACKS} Write {where} so:", syntax.statement_with(at, edits))
+    return None
+
+
+def _misaligned_earlier(scene: Scene) -> str | None:
+    first = _Operands(scene).misaligned
+    if not first or first.cause == "pairs":
+        return None
+    draft = misalignment_in_words(first)
+    return f"{draft.message}\n{draft.fix}"
+
+
+def _split_unlike(scene: Scene) -> str | None:
+    """Several are split; or one is, and another has its whole shape."""
+    seen = _Operands(scene)
+    split = {node: spec for node, spec in seen.splits.items() if any(spec)}
+    words = [
+        f"{scene.code(node)} is split as {spec_as_python(spec)}" for node, spec in split.items()
+    ]
+    for node, spec in split.items():
+        block, sizes = seen.types[node].shape, seen.types[node].sharding.mesh.shape
+        whole = tuple(n * math.prod(sizes[x] for x in axes) for n, axes in zip(block, spec))
+        words += (
+            f"{scene.code(x)} is whole"
+            for x, its in seen.types.items()
+            if its.shape == whole and x not in split
+        )
+    advice = "Dimensions that meet here need the same axes, from their specs or their collectives."
+    return f"{', and '.join(dict.fromkeys(words))}.\n{advice}" if len(words) > 1 else None
+
+
+def unlike_shapes(text: str, scenes: Sequence[Scene]) -> str | None:
+    """None unless they differ by the number of blocks."""
+    own = list(filter(reads_a_block, scenes[:1]))
+    earlier = (cause(scene) for scene in own for cause in (_stacked_earlier, _misaligned_earlier))
+    answer = next(filter(None, earlier), None)
+    solved = None if answer else solve(filter(reads_a_block, scenes), _fixes)
+    if not solved:
+        answer = answer or next(map(_split_unlike, own), None)
+        return answer and f"{blocks_in_words(own[0])}\n{quoted(text)}\n{answer}"
+    answer = f"{blocks_in_words(solved.scene)}\n{quoted(text)}\n{solved.text}"
+    if "dynamic_slice_in_dim" in solved.text and re.search("contracting|label", text):
+        answer += "\nIf the product sums over that dimension, each device has a part: psum them."
+    return answer
+
+
+def _the_other_way(scene: Scene) -> Iterator[Fix]:
+    if not (isinstance(call := scene.node, ast.Call) and scene.called == "all_to_all"):
+        return
+    axis, cut = (
+        scene.stored(syntax.argument(call, *x)) for x in [(1, "axis_name"), (2, "split_axis")]
+    )
+    known = _Operands(scene).splits.get(call.args[0], ()) if call.args else ()
+    if isinstance(cut, int) and known and axis in known[cut]:
+        sentence = f"{axis} already splits that one, so swap split_axis and concat_axis."
+        yield Fix(sentence, whole_forms.swapped(call))
+
+
+def too_few_to_share(text: str, scenes: Sequence[Scene]) -> str | None:
+    numbers = re.search(r"(?:split_axis \(|dimension size )(\d+)\D.*?(\d+)\)?$", text)
+    if not (numbers and scenes and operands_of(scenes[0])):
+        return None
+    size, count = map(int, numbers.groups())
+    solved = solve(scenes[:1], _the_other_way)
+    advice = f"Cut another dimension, or pad this one to {-(-size // count) * count}."
+    return (
+        f"{blocks_in_words(scenes[0])}\nThis collective cuts the block again, and a dimension "
+        f"of {size} does not divide over {count} devices.\n{solved.text if solved else advice}"
+    )
