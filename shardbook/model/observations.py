@@ -495,7 +495,7 @@ class LocalStep(Observation):
 class MisalignedBlocks(Observation):
     """Under ``shard_map``, blocks meet or are joined along other dimensions than their splits."""
 
-    cause: Literal["unlike", "diagonal", "pairs", "gathered", "exchanged", "returned"]
+    cause: Literal["unlike", "diagonal", "pairs", "stretched", "gathered", "exchanged", "returned"]
     axes: tuple[str, ...]
     specs: tuple[Spec, Spec]
     """Of two operands. Or how an array is split, and how a collective or a spec joins it."""

@@ -52,6 +52,16 @@ def _diagonal(seen: MisalignedBlocks) -> Words:
     )
 
 
+def _stretched(seen: MisalignedBlocks) -> Words:
+    along, (block, whole) = format_axes(seen.axes), seen.operands or ("one operand", "the other")
+    return (
+        f"On {seen.source.where}, a block of length 1 is broadcast against a whole dimension.",
+        f"{along} splits dimension {seen.dims[0]} of {block} into single elements, but every "
+        f"device has all of {whole}. That is right if each element is meant to meet them all.",
+        f"Split that dimension of {whole} over {along} too.",
+    )
+
+
 def _gathered(seen: MisalignedBlocks) -> Words:
     (axis, own, at), name = _how_it_is_split(seen), seen.name or "its operand"
     if own == at:
@@ -105,6 +115,7 @@ def _returned(seen: MisalignedBlocks) -> Words:
 _TELLERS = {
     "unlike": _unlike,
     **dict.fromkeys(("diagonal", "pairs"), _diagonal),
+    "stretched": _stretched,
     "gathered": _gathered,
     "exchanged": _exchanged,
     "returned": _returned,

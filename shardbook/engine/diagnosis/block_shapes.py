@@ -22,6 +22,7 @@ from shardbook.engine.interop.aliases import Aval
 from shardbook.engine.reflect import syntax
 from shardbook.engine.reflect.syntax import Edit
 from shardbook.engine.trace import whole_forms
+from shardbook.engine.trace.differing import Result
 from shardbook.engine.trace.misaligned import known_splits
 from shardbook.model.layout import Spec, dim_with
 from shardbook.model.notation import axes_as_python, spec_as_python
@@ -56,6 +57,12 @@ class _Operands:
     @property
     def misaligned(self) -> MisalignedBlocks | None:
         return self._body.first_in(*self.facts.values())
+
+    def may_be_split(self, node: ast.expr, axes: Axes) -> bool:
+        """Not if it is the same along them, or differs as a partial sum does."""
+        facts = self.facts[node]
+        reason = self._body.reason(Result(facts, self.types[node].ndim, axes, (), spec_as_python))
+        return facts.issuperset(axes) and not (reason and reason.sources)
 
 
 def _cuts(aval: Aval, known: Spec, *, is_checked: bool) -> Iterator[tuple[int, Axes, int]]:
@@ -93,8 +100,8 @@ def _fixes(scene: Scene) -> Iterator[Fix]:
     is_checked = any(map(versions.typed_varying, operands.values()))
     cuts = [(x, *cut) for x in known for cut in _cuts(operands[x], known[x], is_checked=is_checked)]
 
-    if any(map(any, known.values())):  # Then it is also known which of them differ at all.
-        cuts = [cut for cut in cuts if seen.facts[cut[0]].issuperset(cut[2])]
+    if any(map(any, known.values())):  # Otherwise the steps so far could not be followed.
+        cuts = [x for x in cuts if x[2][0] in known[x[0]][x[1]] or seen.may_be_split(x[0], x[2])]
 
     def rank(node: ast.expr, dim: int, axes: Axes, whole: int) -> tuple[bool, bool]:
         is_a_guess, count = axes[0] not in known[node][dim], whole // operands[node].shape[dim]

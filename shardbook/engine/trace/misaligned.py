@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -149,6 +150,29 @@ def _diagonal(
     return None
 
 
+def _stretched(site: Site, step: Equation, operands: Sequence[Facts]) -> MisalignedBlocks | None:
+    """With as many devices as elements, a block of 1 is broadcast against all of them."""
+    shapes = list(map(shape_of, step.invars))
+    if len(shapes) != 2 or shapes[0] == shapes[1] or step.outvars[0].aval.dtype.kind in "biu":
+        return None
+    specs = [known_splits(facts, len(shape)) for facts, shape in zip(operands, shapes)]
+    for block, whole in ((0, 1), (1, 0)):
+        for dim, (axes, own, length) in enumerate(zip(specs[block], shapes[block], shapes[whole])):
+            count = math.prod(step.invars[block].aval.sharding.mesh.shape.get(x, 0) for x in axes)
+            if own == 1 < length == count and operands[whole].isdisjoint(axes):
+                names = _spelled(site, _two_operands(site))
+                return MisalignedBlocks(
+                    "",
+                    site.source,
+                    cause="stretched",
+                    axes=axes,
+                    specs=(specs[block], specs[whole]),
+                    dims=(dim, dim),
+                    operands=names[::-1] if block else names,
+                )
+    return None
+
+
 def _is_on_two_dims(axes: Axes, facts: Facts) -> bool:
     return sum(not set(axes).isdisjoint(own) for own in splits_in(facts).values()) > 1
 
@@ -182,6 +206,7 @@ class Misalignments(Blocks):
         self._pairs: dict[MisalignedBlocks, Site] = {}
         """These count only if they leave the ``shard_map`` as they are."""
         self._order: dict[MisalignedBlocks, None] = {}
+        self._gathered: set[str] = set()
         self._scattered: set[tuple[str, int]] = set()
         super().__init__(sites)
 
@@ -235,6 +260,7 @@ class Misalignments(Blocks):
         site, params = scope.site, scope.site.equation.params
         kind = internals.COLLECTIVE_KINDS.get(site.primitive)
         over = tuple(x for x in jaxprs.collective_axes(site.equation) if x in scope.manual)
+        self._gathered.update(over if kind == "all-gather" else ())
         if kind == "collective-permute":
             self._excused.update(over)
         elif kind == "reduce-scatter":
@@ -246,6 +272,9 @@ class Misalignments(Blocks):
     def _of_a_meeting(
         self, site: Site, equation: Equation, operands: Sequence[Facts], manual: frozenset[str]
     ) -> MisalignedBlocks | None:
+        is_by_element = equation.primitive.name in dimensions.BY_ELEMENT
+        if is_by_element and (seen := _stretched(site, equation, operands)):
+            return seen if self._gathered.isdisjoint(seen.axes) else None
         if sum(not manual.isdisjoint(facts) for facts in operands) < 2:
             return None
         specs = [known_splits(x, len(shape_of(v))) for v, x in zip(equation.invars, operands)]

@@ -280,3 +280,9 @@ def test_an_axis_of_one_device_is_not_blamed(bare_nb):
     cell = "%%shard_map a[x, y] w[y, x] -> c[x]\nc = a @ w"
     text = bare_nb.refusal(SETUP, "%mesh x=1 y=2", cell)
     check(bare_nb, with_fix(cell, text), "a @ w")
+
+
+def test_a_partial_product_is_not_taken_for_a_block(bare_nb):
+    cell = "%%shard_map a[_, x] w[x, y] b[x] -> c\n_h = a @ w\nc = _h + b"
+    text = bare_nb.refusal(SETUP, "%mesh x=2 y=4", cell)
+    assert "need the same axes" in text and "all_gather" not in text

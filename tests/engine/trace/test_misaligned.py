@@ -11,7 +11,7 @@ import shardbook
 
 SETUP = """mesh = shardbook.mesh(x=2, y=2)
 a, w, v = (np.random.default_rng(n).normal(size=(16, 16)).astype('float32') / 4 for n in range(3))
-ring = [(0, 1), (1, 0)]
+ring, thin, pair = [(0, 1), (1, 0)], w[:, :2], v[0, :2]
 def gather(v, axes, dim): return lax.all_gather(v, axes, axis=dim, tiled=True)
 def scatter(v, axes, dim): return lax.psum_scatter(v, axes, scatter_dimension=dim, tiled=True)
 def own(v, axis, dim): return lax.dynamic_slice_in_dim(v, lax.axis_index(axis) * (n := v.shape[dim] // 2), n, dim)
@@ -65,6 +65,10 @@ MISTAKES = {
     "an all_to_all the wrong way": (
         "a[x] -> c[_, x]\nc = lax.all_to_all(a, 'x', split_axis=0, concat_axis=1, tiled=True)[::1]", (MISALIGNED, "note"),
         "swap the two", "a", None,
+    ),
+    "a block of one column": (
+        "a[] thin[_, x] pair[] -> c[_, x]\nc = a @ thin + pair", (MISALIGNED, "note"),
+        "Split that dimension of pair over x too", "a @ thin + pair", ("pair[]", "pair[x]"),
     ),
     "a transposed result": (
         "a[x, y] -> c[x, y]\nc = a.T", (MISALIGNED, "note"),
@@ -185,6 +189,10 @@ CORRECT = {
     "a part for each device": (
         "return lax.all_to_all(a.reshape(2, 4, 16), 'x', 0, 1, tiled=True)[0] * 0 + w",
         "P('x'), P('x')", "P('x')", "w",
+    ),
+    "a row against all devices' rows": (
+        "return (a[:1] - gather(a[:1], 'x', 0)).sum(0, keepdims=True)",
+        "P('x'), P()", "P('x')", "2 * a[::8] - a[::8].sum(0)",
     ),
     "stacked blocks": (
         "return (a * w)[None]", "P(None, 'x'), P(None, 'x')", "P('x')", "jnp.stack(jnp.hsplit(a * w, 2))",
