@@ -83,7 +83,7 @@ class Reason(NamedTuple):
     cause: str
     fix: str
     sources: tuple[Source, ...] = ()
-    """The steps that lack a collective. None, if it is its spec that lacks an axis."""
+    """The steps that lack a collective. Empty if it is its spec that lacks an axis."""
 
 
 @dataclass(frozen=True, kw_only=True)

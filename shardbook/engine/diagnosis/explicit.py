@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import inspect
-import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from types import FunctionType
@@ -50,18 +49,19 @@ def spec_in(type_text: str) -> Spec:
     return tuple(tuple(filter(None, axes.strip("()").split(","))) for axes in dims)
 
 
+def _named_leaves(scene: Scene) -> Iterator[tuple[str, Aval]]:
+    """First those of a layer that it calls."""
+    if isinstance(call := scene.node, ast.Call):
+        for path, leaf in jax.tree.leaves_with_path(scene.stored(call.func)):
+            if layouts.is_jax_array(leaf):
+                yield scene.code(call.func) + jax.tree_util.keystr(path), jax.typeof(leaf)
+    yield from ((scene.code(node) + path, x) for node, path, x in leaves_of_operands(scene))
+
+
 def _in_words(scene: Scene) -> str:
     types = {scene.code(node): aval.str_short() for node, aval in operands_of(scene).items()}
     if not any("@" in text for text in types.values()):  # The split is then in a pytree.
-        leaves: Iterator[tuple[str, Aval]] = (
-            (scene.code(node) + path, x) for node, path, x in leaves_of_operands(scene)
-        )
-        layer = scene.code(scene.node.func) if isinstance(scene.node, ast.Call) else ""
-        own = jax.tree.leaves_with_path(scene.stored(getattr(scene.node, "func", None)))
-        weights = ((layer + jax.tree_util.keystr(path), x) for path, x in own)
-        leaves = itertools.chain(
-            ((n, jax.typeof(x)) for n, x in weights if layouts.is_jax_array(x)), leaves
-        )
+        leaves = _named_leaves(scene)
         types |= [(name, x.str_short()) for name, x in leaves if axes_in(typed_spec(x))][:1]
     return ", and ".join(f"{code} is {text}" for code, text in types.items())
 

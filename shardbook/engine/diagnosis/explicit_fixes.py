@@ -144,8 +144,7 @@ def _result(scene: Scene) -> _Result | None:
         splits += typed_spec(variable.aval)
     owners = [typed_spec(x.aval) for x in jaxpr.invars for _ in x.aval.shape]
     inside = {x.primitive.name for equation in jaxpr.eqns for x in jaxprs.inside(equation)}
-    needs_all, specs, kept = bool(inside & _NEED_A_WHOLE_DIMENSION), [], set[str]()
-    plain: list[Spec] = []
+    needs_all, specs = bool(inside & _NEED_A_WHOLE_DIMENSION), list[Spec]()
     may_stay = not needs_all and ("dot_general" not in inside or internals.SOLVE in inside)
     for result, its in zip(jaxpr.outvars, dimensions.follow(jaxpr, marks)):
         spec: Spec = ((),) * len(its)
@@ -164,13 +163,13 @@ def _result(scene: Scene) -> _Result | None:
         if "dot_general" in inside:
             brought = [(owners[n], dim) for n, dim in claims if splits[n]]
             spec = _with_spare_axes(scene, spec, result.aval, brought)
-        specs.append(_Code(f"jax.{spec_as_python(spec)}"))
-        kept.update(axes_in(spec))
-        plain.append(spec)
+        specs.append(spec)
+    codes = [_Code(f"jax.{spec_as_python(spec)}") for spec in specs]
     written = _spelled(
-        scene, traced.types, jax.tree.unflatten(jax.tree.structure(traced.types), specs)
+        scene, traced.types, jax.tree.unflatten(jax.tree.structure(traced.types), codes)
     )
-    return _Result(written, needs_all and kept != set(axes_in(tuple(splits))), outside, plain)
+    kept = {axis for spec in specs for axis in axes_in(spec)}
+    return _Result(written, needs_all and kept != set(axes_in(tuple(splits))), outside, specs)
 
 
 def reads_a_split(scene: Scene) -> bool:

@@ -290,14 +290,13 @@ def one_more_argument(call: ast.Call, text: str) -> Edit:
 
 def operator_of(filename: str, node: ast.BinOp, sign: str) -> Span:
     """With the spaces before it on its line."""
-    line, start = span_of(node.left)[2:]
-    while not (
-        found := re.compile(rb"[^#]*?( *%b)" % re.escape(sign).encode()).match(
-            linecache.getline(filename, line).encode(), start
-        )
-    ):
-        line, start = line + 1, 0
-    return line, found.start(1), line, found.end(1)
+    first, start = span_of(node.left)[2:]
+    pattern = re.compile(rb"[^#]*?( *%b)" % re.escape(sign).encode())
+    for line in range(first, node.right.lineno + 1):
+        text = linecache.getline(filename, line).encode()
+        if found := pattern.match(text, start if line == first else 0):
+            return line, found.start(1), line, found.end(1)
+    raise ValueError(f"Line {first} has changed since it was traced.")
 
 
 def copy_of(node: ast.expr) -> ast.expr:

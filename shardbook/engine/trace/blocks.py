@@ -41,6 +41,10 @@ def splits_in(facts: Facts) -> dict[int, Axes]:
     return found
 
 
+def split_axes(*facts: Facts) -> set[str]:
+    return {axis for each in facts for axes in splits_in(each).values() for axis in axes}
+
+
 def spec_with(axes: Sequence[str], facts: Facts, rank: int, given: Spec = ()) -> Spec:
     """Each goes where it splits the value. Any other is kept, or stacks the values in front."""
     spec = (*given, *[()] * (max(rank, 1) - len(given)))
@@ -97,10 +101,10 @@ def _followed(equation: Equation, operands: Sequence[Facts]) -> Iterator[Along]:
         if not (along := [x for x in facts if type(x) is Along]):
             continue
         before, after = shape_of(equation.invars[number]), shape_of(result)
-        if before == after and name in dimensions.BY_ELEMENT:  # Most steps are such.
-            yield from (x for x in along if -x.dim <= len(before))
-            continue
         along = [x for x in along if -x.dim <= len(before)]
+        if before == after and name in dimensions.BY_ELEMENT:  # Most steps are such.
+            yield from along
+            continue
         if name == "reshape":
             order, rank = dimensions.read_order(equation), len(before)
             along = [x._replace(dim=order.index(x.dim + rank) - rank) for x in along]

@@ -22,7 +22,7 @@ from shardbook.engine.trace.blocks import (
     Axes,
     parts_of,
     spec_with,
-    splits_in,
+    split_axes,
 )
 from shardbook.engine.trace.dataflow import Facts, Scope, spec_axes
 from shardbook.engine.trace.dropped import dropped_collectives
@@ -57,10 +57,6 @@ class Result(NamedTuple):
     axes: Axes
     given: Spec
     spell: Callable[[Spec], str]
-
-
-def _split_axes(*facts: Facts) -> set[str]:
-    return {axis for each in facts for axes in splits_in(each).values() for axis in axes}
 
 
 def _kind_of(name: str, site: Site) -> _Kind:
@@ -114,7 +110,7 @@ class Differing(Misalignments):
         if not (scope.site and scope.manual):
             return facts
         site = scope.site.on_a_line
-        kind, axes = _kind_of(name, site), (_split_axes(*operands) - _split_axes(facts)) & facts
+        kind, axes = _kind_of(name, site), (split_axes(*operands) - split_axes(facts)) & facts
         self._numbers.setdefault(site, len(self._numbers))
         if name in internals.COLLECTIVE_KINDS or name == "axis_index":
             axes = set(jaxprs.collective_axes(equation))
@@ -169,7 +165,7 @@ class Differing(Misalignments):
             draft = misalignment_in_words(seen)
             return Reason(f"{draft.headline} {draft.cause}", draft.fix, (seen.source,))
         partial = {x.axis for x in facts if isinstance(x, _Origin) and x.site in self._layers}
-        if others := [axis for axis in axes if axis not in _split_axes(facts) - partial]:
+        if others := [axis for axis in axes if axis not in split_axes(facts) - partial]:
             return self._since(facts, others)
         along, spec = format_axes(axes), spell(spec_with(axes, facts, rank, given))
         return Reason(

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 from shardbook.engine.interop import dimensions, internals, jaxprs
 from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import shape_of
-from shardbook.engine.trace.blocks import Along, Axes, Blocks, reduced_axes, splits_in
+from shardbook.engine.trace.blocks import Along, Axes, Blocks, reduced_axes, split_axes, splits_in
 from shardbook.engine.trace.dataflow import Facts, Scope, spec_axes
 from shardbook.engine.trace.sites import Site, Sites
 
@@ -141,7 +141,7 @@ class PartialSums(Blocks):
 
     def _end_as_a_block(self, site: Site, facts: Facts, axes: Collection[str]) -> None:
         """What is made of it is joined along a split, so no sum can follow."""
-        split = {axis for own in splits_in(facts).values() for axis in own if axis in axes}
+        split = split_axes(facts).intersection(axes)
         bent = {x.of for x in facts if isinstance(x, _Bent) and x.of.axis in split}
         self._end(site, bent, facts)
 
