@@ -41,6 +41,10 @@ class Constrain:
     """The specs have these dimensions too. Their axes become the ``spmd_axis_name``."""
     retypes: bool = False
     """It replaces a ``reshard`` on Explicit axes, and so changes the types that follow."""
+    array: Span | None = None
+    """The argument of the call that gives way, if its source is known."""
+    is_saved: bool = False
+    """It is removed from a ``scan``, which may then save less for the backward pass."""
 
     @property
     def as_written(self) -> tuple[Spec, ...]:

@@ -391,6 +391,20 @@ class Conflict(Observation):
 
 
 @dataclass(frozen=True, kw_only=True)
+class WeightConflict(Observation):
+    """Constraints on weights, gradients or updates have ``axes`` otherwise than they are stored."""
+
+    axes: tuple[str, ...]
+    stray: tuple[WrittenSpec, ...]
+    leaf: WrittenSpec
+    """The input that the first one's array comes from, or goes on to update."""
+    is_an_update: bool
+    nbytes: int
+    """Of all their arrays, whole."""
+    remedies: tuple[Remedy, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Shrinkable(Observation):
     """What might shrink one category of the memory's peak, should a target be too small."""
 

@@ -46,6 +46,10 @@ class Rule(NamedTuple):
     find: Callable[[Record], Iterable[Draft]]
     aims: tuple[str, ...] = ()
     """For a finding about cost: the figures of which a fix must lower one."""
+    awaits_proof: bool = False
+    """It is a note until a trial removes it. Any other note stays one."""
+    has_any_name: bool = False
+    """It is named after the first buffer or spec of several, which a change may leave second."""
 
 
 def _all(*rules: Callable[[Record], Iterable[Draft]]) -> Callable[[Record], Iterable[Draft]]:
@@ -74,7 +78,10 @@ RULES = {
     "unreadable-hlo": Rule("warning", compiler.unreadable),
     "recompiles": Rule("warning", recompiles.recompilations),
     "ignored-placement": Rule(
-        "warning", _all(placements.ignored_placements, placements.idle_constraints), _ANY_FIGURE
+        "warning",
+        _all(placements.ignored_placements, placements.idle_constraints),
+        _ANY_FIGURE,
+        awaits_proof=True,
     ),
     "replicated": Rule(
         "warning",
@@ -86,12 +93,15 @@ RULES = {
         ),
         ("memory",),
     ),
-    "conflicting-specs": Rule("warning", conflicts.conflicting_specs, _ANY_FIGURE),
+    "conflicting-specs": Rule(
+        "warning", conflicts.conflicting_specs, _ANY_FIGURE, awaits_proof=True, has_any_name=True
+    ),
     "repeated-work": Rule("warning", splits.repeated_work, ("flops",)),
     "large-transfer": Rule(
         "warning",
         _all(splits.large_transfers, weights.costly_splits, crossings.crossings),
         ("bytes_sent",),
+        awaits_proof=True,
     ),
     "rematerialization": Rule("warning", compiler.rematerializations, ("bytes_sent", "memory")),
     "full-gather": Rule(
@@ -100,7 +110,7 @@ RULES = {
     "collective-in-loop": Rule("warning", loops.in_loops, ("bytes_sent",)),
     "layout-drift": Rule("warning", drift.drift, _ANY_FIGURE),
     "unused-donation": Rule("warning", arguments.donations, ("memory",)),
-    "does-not-fit": Rule("error", memory.does_not_fit, ("memory",)),
+    "does-not-fit": Rule("error", memory.does_not_fit, ("memory",), has_any_name=True),
     # Last, so that it also tells of any rule above that failed.
     "incomplete-report": Rule("warning", results.omissions),
 }

@@ -10,7 +10,13 @@ from shardbook.analysis.findings.draft import LEAST_BYTES, Draft, is_noticeable,
 from shardbook.analysis.findings.storage import misstored, why_misstored
 from shardbook.model.changes import Respec
 from shardbook.model.notation import spec_as_python
-from shardbook.model.observations import Conflict, MissingSplit, UsualRows, WrittenSpec
+from shardbook.model.observations import (
+    Conflict,
+    MissingSplit,
+    UsualRows,
+    WeightConflict,
+    WrittenSpec,
+)
 from shardbook.model.record import Record
 from shardbook.model.units import format_axes
 
@@ -63,6 +69,26 @@ def _of_activations(seen: Conflict) -> Draft:
     )
 
 
+def _of_weights(seen: WeightConflict) -> Draft:
+    first, leaf = seen.stray[0], seen.leaf
+    why = (
+        "Its products are then split otherwise, or it is resharded there and back. To gather "
+        "weights, as for FSDP, leave out only the axes that split the batch."
+    )
+    if seen.is_an_update:
+        why = "So that is resharded there, and back again."
+    first = first._replace(name="its gradient or update" if seen.is_an_update else "it")
+    return Draft(
+        seen.name,
+        seen.source.line,
+        f"Specs disagree on how to split over {format_axes(seen.axes)}: the one "
+        f"{_whose(seen.stray)}, against that {_whose([leaf])}.",
+        f"{_said(leaf)}, but {_said(first)}. {why}",
+        evidence=[*map(_said, seen.stray[1:])],
+        remedies=seen.remedies,
+    )
+
+
 def _of_storage(record: Record, rows: UsualRows) -> Iterator[Draft]:
     if leaves := sorted(misstored(record, rows), key=lambda x: -math.prod(x.value.shape)):
         yield Draft(
@@ -79,13 +105,16 @@ def conflicting_specs(record: Record) -> Iterator[Draft]:
         collectives = [record.collectives[number] for number in rows.surplus]
         sent = sent_by(collectives)
         is_copied = not all(draft.deliberate for draft in compiler.rematerializations(record))
-        is_costly = sent >= max(LEAST_BYTES, _LEAST_SHARE_OF_TRAFFIC * sent_by(record.collectives))
+        least = max(LEAST_BYTES, _LEAST_SHARE_OF_TRAFFIC * sent_by(record.collectives))
         repeated = sum(x.surplus_flops for x in record.observed(MissingSplit))
-        if not (is_copied or is_costly or is_noticeable(repeated, record)):
-            continue
+        is_costly = is_copied or sent >= least or is_noticeable(repeated, record)
         open_ones = (x for x in record.observed(Conflict) if is_copied or not x.is_a_design)
-        drafts = [_of_activations(seen) for seen in open_ones if not _is_told(seen, record)]
-        for draft in (*drafts, *_of_storage(record, rows)):
+        drafts = [_of_activations(x) for x in open_ones if is_costly and not _is_told(x, record)]
+        for seen in record.observed(WeightConflict):
+            is_told = any(splits.is_strays_doing(x, seen) for x in splits.repeating(record))
+            if (is_costly or seen.nbytes >= least) and not is_told:
+                drafts.append(_of_weights(seen))
+        for draft in (*drafts, *(_of_storage(record, rows) if is_costly else ())):
             yield draft._replace(
                 cost_bytes=sent,
                 evidence=[*draft.evidence, *listed(collectives)],

@@ -33,6 +33,7 @@ from shardbook.model.observations import (
     Crossing,
     IdleConstraint,
     MissingSplit,
+    WeightConflict,
 )
 from shardbook.model.record import Collective, Record
 from shardbook.model.units import format_axes, format_bytes, format_flops
@@ -133,7 +134,7 @@ def _misplaced(seen: MissingSplit, record: Record) -> CostlySplit | None:
     return None
 
 
-def is_strays_doing(seen: MissingSplit, conflict: Conflict) -> bool:
+def is_strays_doing(seen: MissingSplit, conflict: Conflict | WeightConflict) -> bool:
     return seen.cause == "constraint" and seen.source in (x.source for x in conflict.stray)
 
 
@@ -174,7 +175,8 @@ def repeated_work(record: Record) -> Iterator[Draft]:
         if costly:
             why = f"{why} " * (seen.cause == "constraint") + why_costly(costly, record)
             remedies = (remedy_for(costly), *remedies)
-        for conflict in record.observed(Conflict):
+        conflicts: list[Conflict | WeightConflict] = [*record.observed(Conflict)]
+        for conflict in conflicts + [*record.observed(WeightConflict)]:
             if is_strays_doing(seen, conflict):
                 remedies = (*conflict.remedies[:1], *remedies)
         everyone = "All " if seen.factor == len(record.mesh.devices) else "Groups of "

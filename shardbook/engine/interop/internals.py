@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import itertools
 import math
@@ -324,12 +325,9 @@ def is_vmap(code: CodeType) -> bool:
 
 
 @contextlib.contextmanager
-def changing_params(
-    primitive: core.Primitive, change: Callable[[dict[str, Any]], dict[str, Any]]
-) -> Iterator[None]:
-    """Meanwhile, every use of the primitive has its parameters passed through ``change``."""
-    bind = primitive.bind
-    vars(primitive)["bind"] = lambda *operands, **params: bind(*operands, **change(params))
+def intercepting(primitive: core.Primitive, instead: Callable[..., Any]) -> Iterator[None]:
+    """Meanwhile, each use of the primitive calls ``instead(bind, *operands, **params)``."""
+    vars(primitive)["bind"] = functools.partial(instead, primitive.bind)
     try:
         yield
     finally:

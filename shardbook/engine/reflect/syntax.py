@@ -113,6 +113,14 @@ def is_a_statement(expression: Expression) -> bool:
     return any(isinstance(x, ast.Expr) and x.value is node for x in statements_around(expression))
 
 
+def stands_alone(expression: Expression) -> bool:
+    """Whether it means the same anywhere, without parentheses around it."""
+    kinds = ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.Tuple, ast.List, ast.Dict
+    first, _, last, _ = expression.span
+    own = (node for node in _around(expression) if span_of(node) == expression.span)
+    return first == last and any(isinstance(node, kinds) for node in own)
+
+
 def is_in_a_loop(expression: Expression) -> bool:
     loops, span = _index(text_of(expression.filename)).loops, expression.span
     return any(loop[:2] < span[:2] and span[2:] <= loop[2:] for loop in loops)
@@ -169,14 +177,16 @@ def names_bound_in(tree: ast.AST) -> set[str]:
     return parameters | {x.id for x in names if isinstance(x.ctx, ast.Store)}
 
 
-def function_around(expression: Expression) -> ast.FunctionDef | ast.Lambda | None:
+def function_around(
+    expression: Expression, besides: ast.AST | None = None
+) -> ast.FunctionDef | ast.Lambda | None:
     """The innermost."""
-    inward = _around(expression)
-    return next((n for n in inward[::-1] if isinstance(n, ast.FunctionDef | ast.Lambda)), None)
+    outward = (node for node in _around(expression)[::-1] if node is not besides)
+    return next((n for n in outward if isinstance(n, ast.FunctionDef | ast.Lambda)), None)
 
 
-def parameters_around(expression: Expression) -> set[str]:
-    function = function_around(expression)
+def parameters_around(expression: Expression, besides: ast.AST | None = None) -> set[str]:
+    function = function_around(expression, besides)
     return {n.arg for n in ast.walk(function.args) if isinstance(n, ast.arg)} if function else set()
 
 

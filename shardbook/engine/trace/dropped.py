@@ -10,13 +10,12 @@ from typing import NamedTuple
 
 from shardbook.engine.interop import internals, jaxprs
 from shardbook.engine.interop.aliases import Equation, Jaxpr
-from shardbook.engine.reflect import syntax
+from shardbook.engine.reflect import handed_on, syntax
 from shardbook.engine.trace.sites import Attribution, Site
 from shardbook.model.notation import is_assignable
 from shardbook.model.observations import Rewritten
 from shardbook.model.source import Expression, Source
 
-TREE_MAPS = ("jax.tree.map", "jax.tree_util.tree_map")
 _IN_PLACE = {*internals.PLACING, *internals.COLLECTIVE_KINDS}
 
 
@@ -38,7 +37,7 @@ class Dropped(NamedTuple):
     def is_direct(self) -> bool:
         """Not through a transformation, which may leave a result unused, as grad does the loss."""
         call, place = syntax.node_of(self.at), self.site.calls.index(self.at)
-        if not place or (isinstance(call, ast.Call) and ast.unparse(call.func) in TREE_MAPS):
+        if not place or handed_on.of_each_leaf(call):
             return True
         helper = self.site.calls[place - 1].source.function
         return syntax.name_called(call) == helper.rpartition(".")[2]
@@ -77,10 +76,10 @@ def statements_of(unused: Iterable[Site]) -> Iterator[Dropped]:
             lambda x: syntax.taker_of(x) in ("", syntax.RETURN), site.calls
         )
         at = next(filter(syntax.is_a_statement, handing), None)
-        if at and isinstance(call := syntax.node_of(at), ast.Call):
-            arrays = call.args[ast.unparse(call.func) in TREE_MAPS :]
-            names = filter(is_assignable, map(ast.unparse, arrays[:1]))
-            yield Dropped(site, at, next(names, ""))
+        if at and isinstance(syntax.node_of(at), ast.Call):
+            array = handed_on.array_in(site.calls[: site.calls.index(at) + 1])
+            name = ast.unparse(array) if array else ""
+            yield Dropped(site, at, name if is_assignable(name) else "")
 
 
 def dropped_collectives(unused: Iterable[Site]) -> list[Dropped]:

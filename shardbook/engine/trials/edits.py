@@ -199,10 +199,16 @@ def _with_casts(program: Program, jaxpr: Jaxpr, dtypes: dict[str, str]) -> Jaxpr
     return internals.with_results(jaxprs.with_equations(jaxpr, equations), results)
 
 
+def needs_a_trace(change: Change) -> bool:
+    """Of those that could otherwise be made here."""
+    is_saved = isinstance(change, Constrain) and change.is_saved
+    return is_saved or (isinstance(change, Constrain | PerBlock) and change.retypes)
+
+
 def changed(program: Program, changes: Sequence[Change]) -> Program:
     """An input's new spec must leave its type as it is."""
     program = _with_ends_changed(program, changes)
-    changes = [change for change in changes if not getattr(change, "retypes", False)]
+    changes = [change for change in changes if not needs_a_trace(change)]
     if not any(isinstance(change, Constrain | Pin | PerBlock | Cast) for change in changes):
         return program
     editor = _Editor(program)

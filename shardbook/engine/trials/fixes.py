@@ -11,7 +11,16 @@ from shardbook.analysis.findings import RULES
 from shardbook.engine.diagnosis.explaining import change_for
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trials.subject import Subject
-from shardbook.model.changes import Change, Checkpoint, Figures, PerBlock, Remedy, Tried, Withhold
+from shardbook.model.changes import (
+    Change,
+    Checkpoint,
+    Constrain,
+    Figures,
+    PerBlock,
+    Remedy,
+    Tried,
+    Withhold,
+)
 from shardbook.model.errors import ShardbookError
 from shardbook.model.notation import variable_of
 from shardbook.model.omissions import problem_of
@@ -61,8 +70,7 @@ class _Trial(NamedTuple):
 
 
 def _is_among(finding: Finding, others: tuple[Finding, ...]) -> bool:
-    # They are named after the first buffer or spec of several, which a change may leave second.
-    has_any_name = finding.code in ("does-not-fit", "conflicting-specs")
+    has_any_name = RULES[finding.code].has_any_name
     return any(x.code == finding.code and (has_any_name or x.name == finding.name) for x in others)
 
 
@@ -90,15 +98,13 @@ def _is_new(finding: Finding, before: tuple[Finding, ...]) -> bool:
     return not _is_among(finding, before)
 
 
-def _awaits_proof(finding: Finding) -> bool:
-    """It is a note until a trial removes it. Any other note stays one."""
-    return finding.code in ("conflicting-specs", "large-transfer", "ignored-placement")
-
-
 def _blocks_a_split(finding: Finding) -> bool:
-    """The work around a call that takes whole arrays is often repeated only for that reason."""
+    """Work is often repeated, or a result whole, for the sake of one constraint or call."""
+    first = finding.remedies[0]
+    if finding.code == "repeated-work":
+        return all(isinstance(change, Constrain) and change.replaces for change in first)
     is_gather = (finding.code, finding.severity) == ("full-gather", "warning")
-    return is_gather and all(isinstance(change, PerBlock) for change in finding.remedies[0])
+    return is_gather and all(isinstance(change, PerBlock) for change in first)
 
 
 def _helps(finding: Finding, trial: _Trial) -> bool:
@@ -111,7 +117,7 @@ def _helps(finding: Finding, trial: _Trial) -> bool:
     best = min((trial.ratios.get(aim, 1) for aim in RULES[finding.code].aims), default=1)
     if finding.code == "conflicting-specs" and trial.is_flawless:
         return best < 1 / _TRADE_OFF or (trial.cures and math.prod(trial.ratios.values()) < 1)
-    if _awaits_proof(finding) or not trial.is_solved:
+    if RULES[finding.code].awaits_proof or not trial.is_solved:
         return best <= 1 - _PARTIAL_GAIN
     # A few bytes saved of one figure do not pay for more of another.
     saved = math.prod(ratio for ratio in trial.ratios.values() if ratio < 1)
@@ -142,6 +148,8 @@ class _Trials:
     def __init__(self, record: Record, subject: Subject, is_asked: bool) -> None:
         self._record, self._subject, self._is_asked = record, subject, is_asked
         self.left = MOST_TRIALS
+        self._offered: dict[Finding, set[object]] = {}
+        """What each fix changes."""
 
     def may_try(self, remedy: Remedy) -> bool:
         return self._is_asked or self._subject.can_try_unasked(remedy)
@@ -225,7 +233,10 @@ class _Trials:
             outcome = "No change that was tried helped." if ran else "No change could be tried."
             message = f"{finding.message} {outcome}"
             return others if finding.is_suspicion else [replace(finding, message=message), *others]
-        cured = [other for other in others if _is_cured(other, best)]
+        # A fix that only adds to another's has a second cause.
+        targets: set[object] = set(map(_target_of, best.remedy))
+        apart = [other for other, own in self._offered.items() if own < targets]
+        cured = [other for other in others if other not in apart and _is_cured(other, best)]
         # Weights may still be gathered, but now on purpose, and then go by their pytree's name.
         left = {(x.code, x.name) for x in best.findings}
         gone = (x for x in cured if (x.code, variable_of(x.name)) not in left)
@@ -237,12 +248,13 @@ class _Trials:
         fixed = replace(
             finding,
             message=finding.message + rest,
-            severity="warning" if _awaits_proof(finding) else finding.severity,
+            severity="warning" if RULES[finding.code].awaits_proof else finding.severity,
             fix=self._subject.fix(best.remedy),
             fixed_cell=self._subject.fixed_cell(best.remedy),
             tried=best.tried,
             evidence=(*remarks, *finding.evidence),
         )
+        self._offered[fixed] = targets
         return [fixed, *(other for other in others if other not in cured)]
 
 
@@ -264,7 +276,7 @@ def tried(record: Record, subject: Subject, *, is_asked: bool = True) -> Record:
     ]
 
     def is_ready(finding: Finding) -> bool:
-        is_clean = finding.severity == "note" and not _awaits_proof(finding)
+        is_clean = finding.severity == "note" and not RULES[finding.code].awaits_proof
         is_open = any(map(trials.may_try, finding.remedies[:1]))
         return is_open and (is_asked or not is_clean)
 

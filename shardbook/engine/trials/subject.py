@@ -52,7 +52,7 @@ class Subject(ABC):
         """Those for which the Python must be traced. On Explicit axes a spec is part of a type."""
         is_typed = self.program.mesh and self.program.mesh.explicit_axes
         inputs = [c for c in changes if is_typed and isinstance(c, Respec) and c.role == "input"]
-        inner = [c for c in changes if isinstance(c, Constrain | PerBlock) and c.retypes]
+        inner = filter(edits.needs_a_trace, changes)
         return [*inputs, *inner, *(c for c in changes if isinstance(c, Rewrite | SetMesh))]
 
     def allows(self, remedy: Remedy) -> bool:

@@ -47,6 +47,7 @@ from shardbook.model.units import some_of
 
 _MOST_RESULTS_IN_WORDS = 2
 _LONGEST_LINE = 160
+_KINDS = {False: "constraint", True: "reshard"}
 Inner = Constrain | PerBlock
 
 
@@ -172,8 +173,10 @@ class Wording:
         if isinstance(node, ast.AugAssign):
             target = ast.unparse(node.target)
             return [syntax.after(node, f"; {target} = {opening}{target}{closing}")]
-        if isinstance(node, ast.Call) and isinstance(change, Constrain) and change.replaces:
-            call, array = syntax.span_of(node), syntax.span_of(node.args[0])
+        if isinstance(change, Constrain) and change.array:
+            call, array = syntax.span_of(node), change.array
+            if not change.specs and syntax.stands_alone(Expression(change.at.filename, array)):
+                opening = closing = ""
             return [Edit(call[:2] + array[:2], opening), Edit(array[2:] + call[2:], closing)]
         if isinstance(node, ast.Call) and isinstance(change, PerBlock) and not change.names:
             node = node.func
@@ -250,9 +253,9 @@ class Wording:
             if isinstance(change, PerBlock):
                 action = "Make the call on blocks"
             elif change.replaces:
-                action = f"Change the {'reshard' if change.retypes else 'constraint'}" + (
-                    f" of {name}" if name else ""
-                )
+                verb, kind = "Change" if change.specs else "Remove", _KINDS[change.retypes]
+                action = f"{verb} the {kind}" + (f" of {name}" if name else "")
+                proviso = "" if change.specs else ", which leaves"
             else:
                 action = f"Constrain {name or 'the result'}"
             yield with_code(f"{action} on {where}{proviso}:", code)

@@ -403,7 +403,7 @@ def test_an_equation_under_vmap_has_its_frame():
 
 def test_a_primitives_parameters_can_be_changed_for_a_while():
     power = only("integer_pow", lambda v: v**2, arange(2)).primitive
-    with internals.changing_params(power, lambda params: {"y": 3}):
+    with internals.intercepting(power, lambda bind, x, y: bind(x, y=3)):
         assert lax.integer_pow(2.0, 2) == 8
     assert lax.integer_pow(2.0, 2) == 4
 

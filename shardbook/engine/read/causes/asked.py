@@ -9,6 +9,7 @@ from jax.sharding import NamedSharding
 from shardbook.engine.interop import internals, jaxprs, layouts
 from shardbook.engine.interop.aliases import Var
 from shardbook.engine.read.causes.blockwise import works_across
+from shardbook.engine.read.causes.constraints import taken_by
 from shardbook.engine.read.causes.operations import among, has_product, largest
 from shardbook.engine.read.causes.origins import Origins
 from shardbook.engine.trace.expressions import is_transposed
@@ -45,8 +46,7 @@ def _specs_asked(
         elif later.primitive == "shard_map" and later.leaves_open(axes):
             continue  # Its specs say nothing of these.
         elif later.primitive == "shard_map":
-            taken = zip(later.equation.invars, later.equation.params["in_specs"])
-            yield from (layouts.plain_spec(x) for v, x in taken if _is_among(v, reached))
+            yield from (spec for v, spec in taken_by(later) if _is_among(v, reached))
         elif _keeps_blocks_apart(origins, later, axes):
             reached.update(later.equation.outvars)
     for variable, output in zip(program.jaxpr.outvars, program.outputs):

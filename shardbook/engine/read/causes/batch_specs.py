@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -13,8 +12,7 @@ from shardbook.engine.interop.aliases import Var
 from shardbook.engine.interop.dimensions import bits, shape_of, union
 from shardbook.engine.read.causes import constraints
 from shardbook.engine.read.causes.origins import Origins
-from shardbook.engine.reflect import syntax
-from shardbook.engine.trace.program import Program, committed
+from shardbook.engine.trace.program import committed
 from shardbook.engine.trace.sites import Site
 from shardbook.model.changes import Change, Respec
 from shardbook.model.layout import Spec, axes_in, divides, splitting, with_axes
@@ -46,15 +44,6 @@ class BatchSpec(NamedTuple):
         return tuple((x, self.spec[dim]) for x, dim in self.dims.items() if dim not in self.free)
 
 
-def _of_a_constraint(program: Program, site: Site, spec: Spec) -> WrittenSpec:
-    name, source = program.name_of(site, site.equation.outvars[0]), site.source
-    if at := constraints.written_at(program, site):
-        name = syntax.assigned_name(at) or name
-        if not program.sites.attribution.only_in:
-            source = replace(at.source, is_mapped=source.is_mapped)
-    return WrittenSpec(name, source, spec)
-
-
 class BatchSpecs:
     def __init__(self, origins: Origins) -> None:
         self._origins, self._program, self._mesh = origins, origins.program, origins.mesh
@@ -65,9 +54,9 @@ class BatchSpecs:
         self.of_the_batch, self.of_its_input = self._alike[self._first], union(self._alike.values())
         """The origins that meet its rows, or any of its input's dimensions."""
         self._experts = self._stacks()
-        self._is_typed = set(origins.split_over) <= set(self._mesh.explicit)
+        self._is_typed = origins.is_typed
         self._inputs = dict(zip(self._program.input_variables, self._program.inputs))
-        self._of_a_constraint = cache(partial(_of_a_constraint, self._program))
+        self._of_a_constraint = cache(partial(constraints.as_written, self._program))
         self.all = list(filter(None, self._written()))
 
     def _stacks(self) -> dict[tuple[str, ...], int]:

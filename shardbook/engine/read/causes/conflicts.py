@@ -11,10 +11,11 @@ from shardbook.engine.interop.aliases import Var
 from shardbook.engine.interop.dimensions import bits, union
 from shardbook.engine.read.causes.batch_specs import BatchSpec, BatchSpecs, Rows
 from shardbook.engine.read.causes.origins import Origins
+from shardbook.engine.read.causes.weight_specs import WeightSpecs
 from shardbook.engine.read.communication import SWAPS, Cause
 from shardbook.model.changes import Remedy
 from shardbook.model.layout import Spec, axes_in, dim_with, splitting, with_axes
-from shardbook.model.observations import Conflict, UsualRows, WrittenSpec
+from shardbook.model.observations import Conflict, UsualRows, WeightConflict, WrittenSpec
 from shardbook.model.record import Collective
 from shardbook.model.source import Source
 
@@ -148,7 +149,7 @@ class Conflicts:
 
     def read(
         self, collectives: Sequence[Collective], causes: Mapping[int, Cause]
-    ) -> Iterator[UsualRows | Conflict]:
+    ) -> Iterator[UsualRows | Conflict | WeightConflict]:
         """The rows that most specs have are tried first, and then the inputs'."""
         origins, each = self._origins, self._voting
         fullest = max((len(own.rows) for own in each), default=0)
@@ -164,6 +165,7 @@ class Conflicts:
             inputs=frozenset(origins.all[n].name for n in bits(self._specs.of_the_batch)),
             surplus=tuple(surplus),
         )
+        yield from WeightSpecs(origins, self._specs.of_the_batch, over).read()
         if len(self._specs.all) >= (2 if origins.has_gradients else _LEAST_SPECS):
             given = (x.rows for x in each if not x.site and x.rows in split)
             ways = list(map(self._way, dict.fromkeys([usual, *given])))

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import ast
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from shardbook.engine.interop import internals, layouts
 from shardbook.engine.interop.aliases import Var
 from shardbook.engine.interop.dimensions import shape_of
-from shardbook.engine.reflect import returns, syntax
+from shardbook.engine.reflect import handed_on, returns, syntax
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trace.sites import Site
 from shardbook.model.changes import Constrain, OutSharding
 from shardbook.model.layout import Spec
+from shardbook.model.observations import WrittenSpec
 from shardbook.model.source import Expression
 
 
 def _is_from_a_caller(at: Expression, *arguments: ast.AST) -> bool:
-    return bool(syntax.names_in(*arguments) & syntax.parameters_around(at) - {"self", "mesh"})
+    handed = syntax.parameters_around(at)
+    if isinstance(inner := syntax.function_around(at), ast.Lambda):
+        handed |= syntax.parameters_around(at, besides=inner)
+    return bool(syntax.names_in(*arguments) & handed - {"self", "mesh"})
 
 
 def _is_handed_its_spec(expression: Expression) -> bool:
@@ -28,25 +32,57 @@ def _is_handed_its_spec(expression: Expression) -> bool:
     return _is_from_a_caller(expression, *rest)
 
 
-def constrain(program: Program, at: Expression, *specs: Spec, replaces: bool = False) -> Constrain:
-    """``at`` is from ``written_at`` or ``place_for``."""
-    return Constrain(at, specs, replaces, program.vmaps.mapped(at) or ())
+def constrain(program: Program, at: Expression, *specs: Spec) -> Constrain:
+    """``at`` is from ``place_for``."""
+    return Constrain(at, specs, mapped=program.vmaps.mapped(at) or ())
 
 
-def written_at(program: Program, constraint: Site) -> Expression | None:
-    """The call that makes this constraint and none unlike it, on its first argument.
+def served_by(program: Program, call: Expression) -> list[Site]:
+    return list(itertools.chain(*program.expressions.runs(call)))
 
-    A helper that is handed its spec serves other callers too, and so is passed over.
-    """
-    calls, expressions = [], program.expressions
-    for expression in constraint.calls:
-        sites = [site for run in expressions.runs(expression) for site in run]
-        node = syntax.node_of(expression)
-        is_plain = node is None or (isinstance(node, ast.Call) and node.args)
-        is_alone = {site.asked for site in sites} == {constraint.asked}
-        if is_plain and is_alone and program.vmaps.mapped(expression) is not None:
-            calls.append(expression)
-    return next(itertools.filterfalse(_is_handed_its_spec, calls), calls[-1] if calls else None)
+
+def _calls_making(program: Program, constraint: Site) -> Iterator[Constrain]:
+    """Those that do nothing but constrain one argument, innermost first, as changes to be made."""
+    for at in constraint.calls:
+        sites = served_by(program, at)
+        if any(site.asked is None for site in sites):
+            continue
+        chains = {tuple(site.calls[: site.calls.index(at) + 1]) for site in sites}
+        array, *others = set(map(handed_on.array_in, chains))
+        if not others and (array or not syntax.node_of(at)):
+            yield Constrain(at, (), replaces=True, array=syntax.span_of(array) if array else None)
+
+
+def _nearest(calls: Sequence[Constrain]) -> Constrain | None:
+    """A helper that is handed its spec serves other callers too, and so is passed over."""
+    own = (call for call in calls if not _is_handed_its_spec(call.at))
+    return next(own, calls[-1] if calls else None)
+
+
+def respecified(program: Program, constraint: Site, *specs: Spec) -> Constrain | None:
+    """The call that makes this constraint and none unlike it, with these specs instead."""
+    calls = [
+        replace(call, specs=specs, mapped=mapped)
+        for call in _calls_making(program, constraint)
+        if {site.asked for site in served_by(program, call.at)} == {constraint.asked}
+        if (mapped := program.vmaps.mapped(call.at)) is not None
+    ]
+    return _nearest(calls)
+
+
+def removed(program: Program, constraint: Site) -> Constrain | None:
+    """With a ``tree.map`` that does nothing else."""
+    calls = list(_calls_making(program, constraint))
+    if not (call := _nearest(calls)):
+        return None
+    if function := syntax.function_around(call.at):
+        call = next((x for x in calls if handed_on.maps(x.at, function)), call)
+    is_scanned = any(site.primitive == "scan" for site in constraint.lineage())
+    return replace(
+        call,
+        retypes=constraint.primitive == internals.RESHARD,
+        is_saved=is_scanned and any(site.backward for site in program.sites.all),
+    )
 
 
 def out_sharding_of(program: Program, site: Site, variable: Var) -> Expression | None:
@@ -81,9 +117,10 @@ def rewritten(
     """The constraint, ``reshard`` or ``out_sharding`` that gives the variable, with this spec."""
     if is_typed and (at := out_sharding_of(program, site, variable)):
         return OutSharding(at, spec)
-    if (is_typed and site.primitive != internals.RESHARD) or not (at := written_at(program, site)):
+    if is_typed and site.primitive != internals.RESHARD:
         return None
-    change = constrain(program, at, spec, replaces=True)
+    if not (change := respecified(program, site, spec)):
+        return None
     # A new trace goes through the vmaps, which keep their own dimensions' splits.
     return replace(change, specs=change.as_written, mapped=(), retypes=True) if is_typed else change
 
@@ -119,3 +156,13 @@ def own_place(program: Program, variable: Var) -> Expression | None:
     maker = program.sites.maker(variable)
     place = maker and place_for(program, maker, variable)
     return place[0] if place and place[1] is variable else None
+
+
+def as_written(program: Program, site: Site, spec: Spec) -> WrittenSpec:
+    """A constraint, by the line that a fix would change."""
+    name, source = program.name_of(site, site.equation.outvars[0]), site.source
+    if change := respecified(program, site) or removed(program, site):
+        name = syntax.assigned_name(change.at) or name
+        if not program.sites.attribution.only_in:
+            source = replace(change.at.source, is_mapped=source.is_mapped)
+    return WrittenSpec(name, source, spec)

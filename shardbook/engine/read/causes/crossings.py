@@ -8,10 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from shardbook.analysis.findings.draft import grouped
-from shardbook.engine.interop import internals, jaxprs, layouts
+from shardbook.engine.interop import internals, jaxprs
 from shardbook.engine.interop.aliases import Var
 from shardbook.engine.interop.dimensions import ON_MATRICES, shape_of
 from shardbook.engine.read.causes.blockwise import needs_all_of
+from shardbook.engine.read.causes.constraints import taken_by
 from shardbook.engine.read.causes.dead_ends import dead_ends_at, uneven_splits
 from shardbook.engine.read.causes.elsewhere import all_elsewhere, split_elsewhere
 from shardbook.engine.read.causes.mismatches import Mismatches
@@ -131,7 +132,7 @@ class Crossings:
         equation, placed = site.equation, self._origins.placed
         pairs = [(v, placed(v)) for v in equation.outvars if site.primitive == "dot_general"]
         if site.primitive == "shard_map":
-            pairs += zip(equation.invars, map(layouts.plain_spec, equation.params["in_specs"]))
+            pairs += taken_by(site)
         found = (self._mismatches.of_a_weight(site, *pair, axes[0]) for pair in pairs)
         return next(filter(None, found), None)
 

@@ -79,11 +79,8 @@ def _at_a_constraint(
     origins: Origins, site: Site, gathers: Sequence[Cause], before: Spec, after: Spec
 ) -> Iterator[Change]:
     (operand,) = site.equation.invars
-    if at := constraints.written_at(origins.program, site):
-        yield from (
-            constraints.constrain(origins.program, at, step, after, replaces=True)
-            for step in _halfway(origins, operand, before, after) or [before]
-        )
+    for step in _halfway(origins, operand, before, after) or [before]:
+        yield from filter(None, [constraints.respecified(origins.program, site, step, after)])
     # The copy may be made where the array is looked up, some steps before, or for its gradient.
     for lookup in filter(None, [origins.program.sites.maker(operand), *(x.site for x in gathers)]):
         yield from table_without(origins, lookup, axes_in(after))

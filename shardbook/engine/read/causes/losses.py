@@ -54,9 +54,20 @@ class Restoring(NamedTuple):
         has_them = set(axes) & set(axes_in(spec))
         return spec if has_them and divides(spec, shape_of(value), self.origins.mesh) else None
 
+    def _of_a_pytree(self, loss: Loss) -> Constrain | None:
+        """A call whose arrays need different specs can only be taken out."""
+        program = self.origins.program
+        if own := constraints.respecified(program, loss.site):
+            sites = (x for x in constraints.served_by(program, own.at) if not x.backward)
+            if len({self._spec(loss, x.equation.outvars[0]) for x in sites} - {None}) < 2:
+                return None
+        return constraints.removed(program, loss.site)
+
     def change(self, loss: Loss) -> Constrain | OutSharding | None:
         program, value = self.origins.program, loss.variable
         is_typed = bool(set(self.axes) & self.origins.typed_axes(value))
+        if loss.is_asked and (removal := self._of_a_pytree(loss)):
+            return removal
         if is_typed or loss.is_asked:
             if (spec := self._spec(loss, value)) is None:
                 return None

@@ -264,7 +264,7 @@ class MissingSplits:
         remedies.append(restoring._replace(replaces=True).remedy(losses + again))
         first, program = losses[0], self._origins.program
         at, origin = restoring.change(first), self._origins.all[first.origin]
-        if isinstance(at, Constrain) and first.is_asked:
+        if isinstance(at, Constrain) and at.specs and first.is_asked:
             calls = tuple(stand_ins_after(self._origins, first.site, first.variable, at.specs[-1]))
             remedies = [remedy + calls for remedy in remedies]
         source, name = first.site.source, self._origins.name_of(first.site, first.variable)

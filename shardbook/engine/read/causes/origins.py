@@ -44,6 +44,9 @@ class Origins:
         self.program, self.mesh, self.propagation = program, record.mesh, propagation
         self.all: list[Origin] = []
         self.split_over = {axis: 0 for axis, size in record.mesh.shape.items() if size > 1}
+        self.is_typed = set(self.split_over) <= set(record.mesh.explicit)
+        """Whether every axis is Explicit. A reshard says nothing of Auto axes."""
+        self.asking = internals.RESHARD if self.is_typed else internals.CONSTRAINT
         self._marks: dict[Var, Marks] = {}
         self.shapes = {value.name: value.shape for value in record.with_role("input")}
         for variable, value in zip(program.input_variables, record.with_role("input")):
@@ -264,9 +267,7 @@ class Origins:
     def _meant(self) -> dict[Var, Marks]:
         """Here the marks are axes, from the inputs' specs and then from each constraint's."""
         found: dict[Var, Marks] = {}
-        # A reshard says nothing of Auto axes.
-        is_typed = set(self.split_over) <= set(self.mesh.explicit)
-        asking = {internals.CONSTRAINT, internals.RESHARD} if is_typed else {internals.CONSTRAINT}
+        asking = {internals.CONSTRAINT, self.asking}
 
         def mask(axes: Sequence[str]) -> int:
             return union(1 << self.mesh.axes.index(x) for x in axes if x in self.mesh.axes)

@@ -15,8 +15,8 @@ from shardbook.engine.interop import internals, layouts, versions
 from shardbook.engine.interop.aliases import Var
 from shardbook.engine.interop.dimensions import bytes_of, shape_of
 from shardbook.engine.read.causes.origins import Origins
-from shardbook.engine.reflect import code_files, syntax
-from shardbook.engine.trace.dropped import TREE_MAPS, statements_of
+from shardbook.engine.reflect import code_files, handed_on, syntax
+from shardbook.engine.trace.dropped import statements_of
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trace.sites import Site
 from shardbook.model.changes import Assign, StandIn
@@ -65,7 +65,7 @@ def _binding(site: Site, function: str) -> StandIn | None:
         others = [ast.unparse(x) for x in call.keywords if x is not keyword]
         made = f"{called}({', '.join(given + others)})"
         return StandIn(syntax.whole(at), function, "", f"{made}, {ast.unparse(keyword.value)}")
-    if called in TREE_MAPS and given[0] == f"jax.{_PUT}":
+    if handed_on.of_each_leaf(call) and given[0] == f"jax.{_PUT}":
         return StandIn(syntax.whole(at), called, "", ", ".join([function, *given[1:]]))
     return None
 

@@ -50,8 +50,7 @@ class Rivals:
         for axis, dim, number in origins.claims(constraint.equation.invars[0]):
             if axis in axes and origins.of_activations >> number & 1:
                 spec = with_axes(spec, dim, [axis])
-        at = constraints.written_at(self._program, constraint)
-        return constraints.constrain(self._program, at, spec, replaces=True) if at else None
+        return constraints.respecified(self._program, constraint, spec)
 
     def of(self, site: Site, moved: Sequence[Var], axes: Sequence[str]) -> Rival | None:
         """A split that an input gave it is none, though a constraint may repeat that."""
