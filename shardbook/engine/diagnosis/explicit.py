@@ -11,6 +11,7 @@ from types import FunctionType
 import jax
 
 from shardbook.engine.diagnosis.explicit_fixes import (
+    FOR_ONE_CALL,
     along_the_first_dimension,
     left_to_the_compiler,
     operation_fixes,
@@ -27,6 +28,7 @@ from shardbook.engine.diagnosis.operands import (
     quoted,
 )
 from shardbook.engine.diagnosis.scene import Answer, Fix, Scene, Solved, solve
+from shardbook.engine.diagnosis.shared_layers import has_other_calls
 from shardbook.engine.interop import layouts
 from shardbook.engine.interop.aliases import Aval
 from shardbook.engine.interop.layouts import typed_spec
@@ -61,8 +63,9 @@ def _named_leaves(scene: Scene) -> Iterator[tuple[str, Aval]]:
 def _in_words(scene: Scene) -> str:
     types = {scene.code(node): aval.str_short() for node, aval in operands_of(scene).items()}
     if not any("@" in text for text in types.values()):  # The split is then in a pytree.
-        leaves = _named_leaves(scene)
-        types |= [(name, x.str_short()) for name, x in leaves if axes_in(typed_spec(x))][:1]
+        split = [(name, x) for name, x in _named_leaves(scene) if axes_in(typed_spec(x))]
+        split.sort(key=lambda pair: set(scene.mapped_axes).isdisjoint(axes_in(typed_spec(pair[1]))))
+        types |= [(name, x.str_short()) for name, x in split[:1]]
     return ", and ".join(f"{code} is {text}" for code, text in types.items())
 
 
@@ -84,19 +87,14 @@ def _of_idle_axes(solved: Solved | None) -> str:
 
 def _of_other_calls(solved: Solved | None) -> str:
     """A helper that is given a layer's weights may be given another's, split the other way."""
-    caller = solved and "out_sharding=" in solved.text and solved.scene.caller
-    if not (solved and caller and isinstance(call := caller.node, ast.Call)):
+    is_for_all = solved and "out_sharding=" in solved.text and solved.fix.sentence != FOR_ONE_CALL
+    if not (solved and is_for_all and has_other_calls(solved.scene)):
         return ""
-    read = syntax.names_in(*operands_of(solved.scene))
-    if not (read and read <= syntax.parameters_around(solved.scene.at)):
-        return ""
-    is_local = syntax.names_in(call.func) & syntax.locals_around(caller.at)
-    around = syntax.function_around(caller.at) if is_local else None
-    nodes = ast.walk(around or syntax.parsed(syntax.text_of(caller.at.filename)))
-    called = [ast.dump(x.func) for x in nodes if isinstance(x, ast.Call)]
-    return (called.count(ast.dump(call.func)) > 1) * (
-        f"\nThat spec suits the call of {caller.code(call.func)} on {caller.source.where}. If "
-        "another call needs its own, pass the spec in."
+    caller = solved.scene.caller
+    assert caller and isinstance(caller.node, ast.Call)
+    return (
+        f"\nThat spec suits the call of {caller.code(caller.node.func)} on {caller.source.where}. "
+        "If another call needs its own, pass the spec in."
     )
 
 

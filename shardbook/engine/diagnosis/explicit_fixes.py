@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import jax
 
-from shardbook.engine.diagnosis.operands import operands_of, types_read
+from shardbook.engine.diagnosis.operands import leaves_of_operands, operands_of, types_read
 from shardbook.engine.diagnosis.scene import Fix, Scene, Solved, solve
+from shardbook.engine.diagnosis.shared_layers import only_where_summed
 from shardbook.engine.interop import dimensions, internals, jaxprs, layouts
 from shardbook.engine.interop.aliases import Aval, PyTree
 from shardbook.engine.interop.dimensions import Shape
@@ -25,6 +26,9 @@ from shardbook.model.layout import Spec, axes_in, with_axes
 from shardbook.model.notation import SPECS_OF, spec_as_python
 from shardbook.model.units import format_axes
 
+Leaves = dict[ast.expr, list[tuple[str, Aval]]]
+"""Those of some operands, each with its path."""
+FOR_ONE_CALL = "Say how the result is to be split, but only in calls that sum over a split."
 _NEED_A_WHOLE_DIMENSION = dimensions.FACTORIZING | {"sort", "fft", "top_k", "cumprod", "cummax"}
 
 
@@ -122,6 +126,7 @@ def _with_spare_axes(
     uses = Counter(axis for own in operands for axis in axes_in(own))
     for own, dim in (pair for pair in brought if pair[0] in operands):
         taken = {axis for its, other in brought if other != dim for axis in axes_in(its)}
+        taken.update(scene.mapped_axes)
         axes = [x for x in axes_in(own) if x not in taken.union(axes_in(spec)) and uses[x] == 1]
         count = math.prod(result.sharding.mesh.shape[axis] for axis in axes)
         spec = spec if spec[dim] or result.shape[dim] % count else with_axes(spec, dim, axes)
@@ -141,7 +146,7 @@ def _result(scene: Scene) -> _Result | None:
     jaxpr, splits, marks = traced.closed.jaxpr, list[tuple[str, ...]](), []
     for variable in jaxpr.invars:
         marks.append(tuple(1 << len(splits) + dim for dim in range(variable.aval.ndim)))
-        splits += typed_spec(variable.aval)
+        splits += with_axes(typed_spec(variable.aval), None, scene.mapped_axes)
     owners = [typed_spec(x.aval) for x in jaxpr.invars for _ in x.aval.shape]
     inside = {x.primitive.name for equation in jaxpr.eqns for x in jaxprs.inside(equation)}
     needs_all, specs = bool(inside & _NEED_A_WHOLE_DIMENSION), list[Spec]()
@@ -169,7 +174,8 @@ def _result(scene: Scene) -> _Result | None:
         scene, traced.types, jax.tree.unflatten(jax.tree.structure(traced.types), codes)
     )
     kept = {axis for spec in specs for axis in axes_in(spec)}
-    return _Result(written, needs_all and kept != set(axes_in(tuple(splits))), outside, specs)
+    gathers = needs_all and kept != set(axes_in(tuple(splits)))
+    return _Result(written, gathers, outside, specs)
 
 
 def reads_a_split(scene: Scene) -> bool:
@@ -213,6 +219,37 @@ def _reshardings(scene: Scene) -> tuple[list[Fix], list[Fix]]:
     return moves, gathers
 
 
+def split_over(scene: Scene, axes: Sequence[str]) -> Leaves:
+    found: Leaves = {}
+    for node, path, aval in leaves_of_operands(scene):
+        if set(axes) & set(axes_in(typed_spec(aval))):
+            found.setdefault(node, []).append((path, aval))
+    return found
+
+
+def _without(leaves: Sequence[tuple[str, Aval]], axes: Sequence[str]) -> str:
+    """Code for an array or a pytree, whose leaves keep their other splits."""
+    specs = [typed_spec(aval) for _, aval in leaves]
+    if not leaves[0][0]:
+        return resharding(with_axes(specs[0], None, axes))
+    old = tuple(sorted({entry for spec in specs for entry in spec if set(entry) & set(axes)}))
+    ends = (
+        [x if x[1:] else next(iter(x), None) for x in each]
+        for each in (old, with_axes(old, None, axes))
+    )
+    spec = f"jax.P(*({dict(zip(*ends))}.get(x, x) for x in jax.typeof(leaf).sharding.spec))"
+    return f"jax.tree.map(lambda leaf: jax.sharding.reshard(leaf, {spec}), …)"
+
+
+def gathering(scene: Scene, operands: Leaves, axes: Sequence[str]) -> Fix:
+    names = ", ".join(map(scene.code, operands))
+    edits = (syntax.around(node, _without(leaves, axes)) for node, leaves in operands.items())
+    return Fix(
+        f"Gather {names} over {format_axes(axes)}, as the vmap's rows have that split.",
+        list(itertools.chain(*edits)),
+    )
+
+
 def with_its_axes_swapped(scene: Scene) -> str:
     """A line of its own, for a weight whose columns have the batch's axis, and its rows another."""
     operands = operands_of(scene)
@@ -242,22 +279,37 @@ def left_to_the_compiler(scene: Scene) -> Iterator[Fix]:
         yield _compiled(scene, result)
 
 
+def _has_a_smaller_operand(scene: Scene) -> bool:
+    """Such as a bias that has the batch's axis. The compiler too would gather that."""
+    ranks = {aval.ndim for aval in operands_of(scene).values()}
+    operator = getattr(scene.node or scene.statement, "op", None)
+    return isinstance(operator, ast.Add | ast.Sub | ast.Mult | ast.Div) and len(ranks) > 1
+
+
 def operation_fixes(scene: Scene) -> Iterator[Fix]:
     node, (moves, gathers) = scene.node, _reshardings(scene)
+    weights = scene.mapped_axes and split_over(scene, scene.mapped_axes)
+    unmapped = [gathering(scene, weights, scene.mapped_axes)] if weights else []
     if not (node and (result := _result(scene))):
-        yield from moves
+        yield from unmapped + moves
         return
     is_plain = len(result.each) == 1 and not isinstance(node, ast.Subscript)
     change = Typed(syntax.whole(scene.at), result.each[0]) if is_plain else None
-    for code in _with_out_sharding(scene, result.spec):
-        edits = [Edit(syntax.span_of(node), code)]
-        yield Fix("Say how the result is to be split.", edits, change=change)
+    specs = {
+        FOR_ONE_CALL: change and only_where_summed(scene, change.spec),
+        "Say how the result is to be split.": result.spec,
+    }
+    for sentence, spec in specs.items():
+        for code in _with_out_sharding(scene, spec) if spec else ():
+            yield Fix(sentence, [Edit(syntax.span_of(node), code)], change=change)
+    yield from unmapped
     compiled = _compiled(scene, result)
     # Resharding a layer's arguments would give up the splits that the user chose for it.
     if isinstance(node, ast.Call) and not syntax.is_call_of_jax(node):
         yield from [] if operands_of(scene).keys() & ast.walk(node.func) else [compiled]
     yield from moves
-    yield from [*gathers, compiled] if result.gathers else [compiled, *gathers]
+    is_gathered = result.gathers or _has_a_smaller_operand(scene)
+    yield from [*gathers, compiled] if is_gathered else [compiled, *gathers]
     yield _compiled(scene, result._replace(spec="jax.P()"))
 
 

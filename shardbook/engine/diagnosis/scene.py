@@ -11,7 +11,7 @@ import math
 import textwrap
 import traceback
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from types import FrameType, FunctionType, TracebackType
 from typing import Any, NamedTuple
@@ -84,15 +84,22 @@ def _there_and_back(function: Evaluate, avals: Sequence[Aval]) -> None:
     jax.make_jaxpr(both)(*avals)
 
 
-def _on_split_rows(axes: tuple[str, ...], function: Evaluate, avals: Sequence[Aval]) -> None:
+def _on_split_rows(
+    axes: Sequence[str], function: Evaluate, avals: Sequence[Aval], whole: Container[int] = ()
+) -> None:
+    """Those at the places in ``whole`` are closed over, and not mapped."""
     mesh = jax.sharding.get_abstract_mesh()
     rows = math.prod(mesh.shape[axis] for axis in axes)
 
     def stacked(x: Aval) -> Aval:
-        spec = layouts.partition_spec((axes, *layouts.plain_spec(x.sharding.spec)))
+        spec = layouts.partition_spec((tuple(axes), *layouts.plain_spec(x.sharding.spec)))
         return x.update(shape=(rows, *x.shape), sharding=jax.NamedSharding(mesh, spec))
 
-    jax.make_jaxpr(jax.vmap(function))(*map(stacked, avals))
+    def mapped(*given: Array) -> None:
+        own = {n: x for n, x in enumerate(given) if n not in whole}
+        jax.vmap(lambda row: function(*(row.get(n, x) for n, x in enumerate(given))))(own)
+
+    jax.make_jaxpr(mapped)(*(x if n in whole else stacked(x) for n, x in enumerate(avals)))
 
 
 def _shown(source: Source, is_in_the_cell: bool) -> Source:
@@ -222,6 +229,9 @@ class Scene:
         def trace() -> None:
             if self._transformed:
                 self._transformed(evaluate, avals)
+            whole = [n for n, x in enumerate(read) if not unfinished.is_mapped(x)]
+            if self.mapped_axes and len(whole) < len(read):
+                _on_split_rows(self.mapped_axes, evaluate, avals, whole)
             found.append(Traced(jax.make_jaxpr(evaluate)(*avals), types[-1], read))
 
         types: list[PyTree] = []
@@ -236,6 +246,11 @@ class Scene:
             avals = list(map(jax.typeof, read))
             _within_mesh_of([*avals, *self._blocks_nearby], trace)
         return found[0] if found else None
+
+    @cached_property
+    def mapped_axes(self) -> list[str]:
+        """Its types do not show them, but no result of a mapped array can have them again."""
+        return unfinished.mapped_axes(self._frame)
 
     @cached_property
     def _blocks_nearby(self) -> list[Aval]:

@@ -1,4 +1,4 @@
-"""The body of a ``shard_map`` that has no equation yet, read from JAX's own frames.
+"""A ``shard_map`` or a ``vmap`` that has not returned, read from JAX's own frames.
 
 ``tests/engine/diagnosis/test_differing.py`` fails when JAX changes those.
 """
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import PartitionSpec
 
-from shardbook.engine.interop import jaxprs, layouts
+from shardbook.engine.interop import internals, jaxprs, layouts
 from shardbook.engine.interop.aliases import Array, Jaxpr, Var
 from shardbook.engine.interop.dimensions import shape_of
 from shardbook.engine.reflect import code_files
@@ -58,6 +58,18 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
+
+
+def mapped_axes(frame: FrameType | None) -> list[str]:
+    """The Explicit axes that split what the ``vmap``s around it map."""
+    vmaps = (x for x in _outwards(frame) if internals.is_vmap(x.f_code))
+    return sorted({*jax.tree.leaves([x.f_locals.get("explicit_mesh_axis") for x in vmaps])})
+
+
+def is_mapped(value: Array) -> bool:
+    while isinstance(value, jax.core.Tracer) and getattr(value, "batch_dim", None) is None:
+        value = getattr(value, "primal", getattr(value, "val", None))
+    return isinstance(value, jax.core.Tracer)
 
 
 def _is_not_the_users(frame: FrameType) -> bool:

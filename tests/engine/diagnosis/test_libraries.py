@@ -77,24 +77,30 @@ def test_a_fix_that_only_the_package_can_take_names_it(nb):
     np.testing.assert_array_equal(nb["c"], nb["a"].reshape(4, 2, 8).sum(1))
 
 
-@pytest.mark.parametrize(
-    ("source", "passed", "expected"),
-    [
-        ("def f(w, a):\n    step = lambda v: v @ w\n    return toolkit.iterated(step, a)", "w, a", "2 * a @ w"),
-        ("def f(w, *, a):\n    row = lambda v: toolkit.added(v @ w)\n    return jax.vmap(row)(a)", "w, kwargs={'a': a}", "(a @ w).sum(1)"),
-        ("f = jax.vmap(lambda w, a: jax.lax.while_loop(*(lambda c: c < 1, lambda c: c + (a @ w).sum(), 0.0)), (None, 0))", "w, a", "(a @ w).sum(1)"),
-    ],
-    ids=["a carry", "a vmap", "no line around it"],
-)  # fmt: skip
-def test_helpers_that_close_over_arrays_are_left_to_the_compiler_whole(
-    nb, source, passed, expected
-):
-    if "iterated" in source and jax.__version_info__ < (0, 8):
+def test_helpers_that_close_over_arrays_are_left_to_the_compiler_whole(nb):
+    if jax.__version_info__ < (0, 8):
         pytest.skip("this JAX accepts it")
-    nb.run(source, f"expected = {expected}", "w, a = put(w), put(a, 'x')")
-    message = nb.refusal(f"with jax.set_mesh(mesh): shardbook.explain(f, {passed})")
+    source = "def f(w, *, a):\n    step = lambda v: v @ w\n    return toolkit.iterated(step, a)"
+    nb.run(source, "expected = 2 * a @ w", "w, a = put(w), put(a, 'x')")
+    message = nb.refusal("with jax.set_mesh(mesh): shardbook.explain(f, w, kwargs={'a': a})")
     assert "With the call written so" in message
     nb.run(f"with jax.set_mesh(mesh): c = jax.jit(lambda w, a: {code_in(message)})(w, a)")
+    np.testing.assert_array_equal(nb["c"], nb["expected"])
+    assert nb["c"].sharding.spec[0] == "x"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def f(w, a):\n    row = lambda v: toolkit.added(v @ w)\n    return jax.vmap(row)(a)",
+        "def f(w, a):\n    layer = lambda v: v @ w\n    row = lambda v: toolkit.added(layer(v))\n    return jax.vmap(row)(a)",
+        "f = jax.vmap(lambda w, a: jax.lax.while_loop(*(lambda c: c < 1, lambda c: c + (a @ w).sum(), 0.0)), (None, 0))",
+    ],
+)  # fmt: skip
+def test_a_loop_under_a_vmap_is_left_to_the_compiler_there(nb, source):
+    nb.run(source, "expected = (a @ w).sum(1)", "w, a = put(w), put(a, 'x')")
+    nb.run(with_fix(source, nb.refusal("with jax.set_mesh(mesh): shardbook.explain(f, w, a)")))
+    nb.run("with jax.set_mesh(mesh): c = jax.jit(f)(w, a)")
     np.testing.assert_array_equal(nb["c"], nb["expected"])
     assert nb["c"].sharding.spec[0] == "x"
 
@@ -165,20 +171,11 @@ def test_a_findings_fix_names_the_package_that_it_would_change(nb):
     assert "of __init__.py (in the installed package toolkit):" in finding.fix
 
 
-@pytest.mark.parametrize(
-    ("call", "passing", "expected"),
-    [
-        ("jax.vmap(_row)(a)", "jax.vmap(lambda v: toolkit.added(v @ w))(a)", "(a @ w).sum(1)"),
-        ("toolkit.iterated(_layer, a)", "toolkit.iterated(lambda v: v @ w, a)", "2 * a @ w"),
-    ],
-)
-def test_a_cell_whose_helpers_close_over_an_input_has_two_ways_out(nb, call, passing, expected):
-    if "iterated" in call and jax.__version_info__ < (0, 8):
+def test_a_cell_whose_helpers_close_over_an_input_has_two_ways_out(nb):
+    if jax.__version_info__ < (0, 8):
         pytest.skip("this JAX accepts it")
-    cell = """%%shard_jit a[x] w[]
-_layer = lambda v: v @ w
-_row = lambda v: toolkit.added(_layer(v))
-c = """
+    cell, expected = "%%shard_jit a[x] w[]\n_layer = lambda v: v @ w\nc = ", "2 * a @ w"
+    call, passing = "toolkit.iterated(_layer, a)", "toolkit.iterated(lambda v: v @ w, a)"
     assert "also one that a helper closes over. Or use a mesh of Auto" in nb.refusal(cell + call)
     nb.run(cell + f"jax.sharding.auto_axes(lambda a, w: {passing})(a, w, out_sharding=P('x'))")
     np.testing.assert_array_equal(nb["c"], nb.run(expected))

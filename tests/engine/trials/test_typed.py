@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from support import code_in, codes, counting_compilations, loud, sent, with_fix
 
+import shardbook
+
 SETUP = """
 ones = lambda *shape: np.ones(shape, 'float32')
 x, key, tokens = ones(8, 16, 64), jax.random.key(0), np.zeros((8, 16), 'int32')
@@ -31,12 +33,63 @@ def test_a_new_value_is_resharded_and_not_the_variable_beside_it(bare_nb):
 
 
 @pytest.mark.parametrize(
-    ("first", "is_told"), [("linear(x, w['up'])", True), ("x @ w['up']", False)]
+    ("first", "is_told"), [("twice(x, w['up'])", True), ("x @ w['up']", False)]
 )
 def test_a_helper_with_other_callers_is_said_to_need_their_specs(bare_nb, first, is_told):
-    body = f"def linear(a, b):\n    return a @ b\ny = linear({first}, w['down'])"
+    body = f"def twice(a, b):\n    return a @ b + a @ b\ny = twice({first}, w['down'])"
     said = bare_nb.refusal(SETUP, MESH, FSDP + body)
-    assert ("That spec suits the call of linear on line 4." in said) == is_told
+    assert ("That spec suits the call of twice on line 4." in said) == is_told
+
+
+def followed(nb, cell):
+    """Its report, once every error's fix is made."""
+    nb.run(SETUP, MESH)
+    for _ in range(4):
+        try:
+            return nb.report(cell)
+        except shardbook.ShardbookError as error:
+            cell = with_fix(cell, str(error))
+    pytest.fail(cell)
+
+
+WHOLE_BODIES = {
+    "one function for both products": """
+def linear(x, w):
+    return x @ w
+y = x + linear(jnp.tanh(linear(x, w['up'])), w['down']) + 1""",
+    "one class for both": """
+class Linear:
+    def __init__(self, w): self.w = w
+    def __call__(self, x):
+        return jnp.einsum('btd,df->btf', x, self.w)
+y = x + Linear(w['down'])(jnp.tanh(Linear(w['up'])(x))) + 1""",
+    **{
+        call: f"""
+def layer(x, w):
+    h = jnp.tanh(x @ w['up'])
+    h = h @ w['down']
+    return x + h + w['down'].mean(0)
+y = {call}"""
+        for call in [
+            "layer(x, w)",
+            "jax.vmap(lambda x: layer(x, w))(x)",
+            "jax.vmap(layer, (0, None))(x, w)",
+            "jax.vmap(lambda x: jax.checkpoint(layer)(x, w))(x)",
+        ]
+    },
+}
+
+
+@pytest.mark.parametrize("name", WHOLE_BODIES)
+def test_following_the_errors_keeps_both_splits(bare_nb, name):
+    report = followed(bare_nb, FSDP + WHOLE_BODIES[name].strip())
+    assert loud(report) == [] and report._record.flops == 2 * (2 * 128 * 64 * 256) // 8
+    np.testing.assert_allclose(bare_nb["y"], np.full((8, 16, 64), 1 + 256 * np.tanh(64) + 1))
+
+
+def test_a_bias_with_the_batchs_axis_is_gathered(bare_nb):
+    said = bare_nb.refusal(SETUP, MESH, FSDP + "b = w['down'].mean(0)\ny = x + b")
+    assert code_in(said) == "y = x + jax.sharding.reshard(b, jax.P(None))"
 
 
 DRAWS = {
