@@ -99,7 +99,7 @@ def _of_other_calls(solved: Solved | None) -> str:
 
 
 def worded(solved: Solved | None, advice: str) -> str:
-    formula = solved and solved.scene.formula()
+    formula = solved and solved.fix.sentence != FOR_ONE_CALL and solved.scene.formula()
     # The rest of the formula may be refused too, as a stencil's other slices are.
     if solved and formula and not formula.after(solved.fix):
         solved = solve([formula], left_to_the_compiler) or solved

@@ -36,9 +36,9 @@ def test_a_new_value_is_resharded_and_not_the_variable_beside_it(bare_nb):
     ("first", "is_told"), [("twice(x, w['up'])", True), ("x @ w['up']", False)]
 )
 def test_a_helper_with_other_callers_is_said_to_need_their_specs(bare_nb, first, is_told):
-    body = f"def twice(a, b):\n    return a @ b + a @ b\ny = twice({first}, w['down'])"
+    body = f"def twice(a, b):\n    c = a @ b\n    return c + a @ b\ny = twice({first}, w['down'])"
     said = bare_nb.refusal(SETUP, MESH, FSDP + body)
-    assert ("That spec suits the call of twice on line 4." in said) == is_told
+    assert ("That spec suits the call of twice on line 5." in said) == is_told
 
 
 def followed(nb, cell):
@@ -57,6 +57,10 @@ WHOLE_BODIES = {
 def linear(x, w):
     return x @ w
 y = x + linear(jnp.tanh(linear(x, w['up'])), w['down']) + 1""",
+    "an adapter beside each": """
+def linear(x, w, twin):
+    return x @ w + x @ twin
+y = x + linear(jnp.tanh(linear(x, w['up'], 0 * w['up'])), w['down'], 0 * w['down']) + 1""",
     "one class for both": """
 class Linear:
     def __init__(self, w): self.w = w
@@ -83,8 +87,26 @@ y = {call}"""
 @pytest.mark.parametrize("name", WHOLE_BODIES)
 def test_following_the_errors_keeps_both_splits(bare_nb, name):
     report = followed(bare_nb, FSDP + WHOLE_BODIES[name].strip())
-    assert loud(report) == [] and report._record.flops == 2 * (2 * 128 * 64 * 256) // 8
+    products = 4 if "adapter" in name else 2
+    assert loud(report) == [] and report._record.flops == products * (2 * 128 * 64 * 256) // 8
     np.testing.assert_allclose(bare_nb["y"], np.full((8, 16, 64), 1 + 256 * np.tanh(64) + 1))
+
+
+@pytest.mark.parametrize("call", ["jax.vmap(model)(x[:, 0])", "rows(model, x[:, 0])"])
+def test_an_equinox_model_is_parted_from_its_functions(bare_nb, call):
+    pytest.importorskip("equinox")
+    bare_nb.run(
+        SETUP,
+        "import equinox as eqx\nmodel = eqx.nn.MLP(64, 64, 256, 1, use_bias=False, key=key, use_final_bias=False)",
+        "rows = eqx.filter_vmap(eqx.nn.MLP.__call__, in_axes=(None, 0))\nexpected = rows(model, x[:, 0])",
+        "arrays, rest = eqx.partition(model, eqx.is_array)",
+        "specs = jax.tree.unflatten(jax.tree.structure(arrays), [P('model'), P(None, 'model')])",
+    )
+    cell = f"%%shard_jit x[data] arrays=specs -> y\ndef f(model):\n    return {call}\ny = f(eqx.combine(arrays, rest))"
+    bare_nb.run(MESH)
+    report = bare_nb.report(with_fix(cell, bare_nb.refusal(cell)))
+    assert report._record.flops == 2 * (2 * 8 * 64 * 256) // 8
+    np.testing.assert_allclose(bare_nb["y"], bare_nb["expected"], atol=1e-5)
 
 
 def test_a_bias_with_the_batchs_axis_is_gathered(bare_nb):
