@@ -157,6 +157,20 @@ def _words_for(mesh: Mesh | AbstractMesh) -> str:
     return _mesh_in_words(*found.groups()) if found else ""
 
 
+NESTED_UNDER_GRAD = (
+    "A shard_map here is inside another. JAX fails to keep the inner one's values for the "
+    "backward pass, as it gives them the outer one's axes too.\n"
+    "Give the inner one its function as jax.checkpoint(f), which keeps none. Or use one shard_map "
+    "for all those axes."
+)
+
+
+def nested_on_an_old_jax(scenes: Sequence[Scene]) -> str | None:
+    """A spec of the user's can mix axes so too, but then with no gradient as well."""
+    only_then = (scene.under_grad() is not scene for scene in scenes[:1])
+    return NESTED_UNDER_GRAD if any(only_then) else None
+
+
 NESTED_ON_ALL_AXES = (
     "This shard_map is inside another, which has made all of the mesh's axes manual, so its "
     "arguments are blocks already.\nCall its function directly; or give each shard_map its own "

@@ -66,6 +66,8 @@ class Setting:
     """Of that function. All the arrays that its helpers close over enter there."""
     solver: Source | None = None
     """The only one under a ``shard_map``. An error from lowering it has no frame of the user's."""
+    nested: Source | None = None
+    """A ``shard_map`` inside another, which has a backward pass."""
 
 
 _ANSWERS: dict[str, Callable[[str, Sequence[Scene]], str | None]] = {
@@ -116,6 +118,7 @@ _ANSWERS: dict[str, Callable[[str, Sequence[Scene]], str | None]] = {
     "accepts a single key": lambda _, at: blocks.one_key_each(at),
     "divisible by (the size of the named axis|shard_count)": block_shapes.too_few_to_share,
     "all mesh axes are already manual": lambda *_: devices.NESTED_ON_ALL_AXES,
+    "cannot contain `Manual` mixed": lambda _, at: devices.nested_on_an_old_jax(at),
     "expected to be PartitionSpec instances": lambda _, at: miscalls.tuple_for_a_spec(at),
     "(not |un)hashable|object is not iterable": miscalls.traced_or_flat_perm,
     "ordered effects are not supported.*Debug": lambda *_: miscalls.ORDERED_ON_SEVERAL_DEVICES,
@@ -136,6 +139,8 @@ def _of_types(error: Exception, scenes: Sequence[Scene], setting: Setting) -> st
         return answer
     if "Received incompatible devices" in text:
         return devices.incompatible(text, setting.shardings, setting.caller)
+    if setting.nested and "'sdy.manual_computation' op" in text:
+        return f"On {setting.nested.where}: {setting.nested.text}\n{devices.NESTED_UNDER_GRAD}"
     if "in_specs passed to shard_map" in text:
         return explicit.unlike_in_specs(text, scenes, setting.arguments)
     around = [*scenes, setting.call()] if setting.call else scenes

@@ -175,6 +175,9 @@ def _result(scene: Scene) -> _Result | None:
         # A shift or an iterative solver loses track of its dimension, but need not gather it.
         alike = (m for v, m in zip(jaxpr.invars, marks) if v.aval.shape == shape and may_stay)
         claims += [(mask.bit_length() - 1, dim) for each in alike for dim, mask in enumerate(each)]
+        # What is written row by row, as into a cache, brings its rows' split.
+        rows = (m for v, m in zip(jaxpr.invars, marks) if m and v.aval.shape[:1] == shape[:1])
+        claims += [(each[0].bit_length() - 1, 0) for each in rows if "scatter" in inside]
         if inside - {"reshard", "mesh_cast"} == {"reshape"}:
             claims += _landings(jaxpr.invars[0].aval.shape, shape)
         for number, dim in claims:

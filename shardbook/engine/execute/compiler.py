@@ -161,7 +161,10 @@ class Variant:
         sites = program.sites.all
         solvers = {x.source for x in sites if x.primitive == internals.SOLVE and x.is_manual}
         only = solvers.pop() if len(solvers) == 1 else None
-        setting = Setting(shardings=committed(program.inputs), caller=program.caller, solver=only)
+        maps = (x for x in sites if x.primitive == "shard_map" and x.backward)
+        nested = next((x.source for x in maps if x.parent and x.parent.is_manual), None)
+        given = committed(program.inputs)
+        setting = Setting(shardings=given, caller=program.caller, solver=only, nested=nested)
         with explained(setting), program.in_mesh(), warnings.catch_warnings(), self._guarding():
             warnings.filterwarnings("ignore", "Some donated buffers")  # A finding says which.
             lowered = self.jitted.lower(*program.abstract_arguments())

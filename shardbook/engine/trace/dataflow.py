@@ -231,6 +231,7 @@ class Dataflow:
         return [
             facts & scope.manual
             | self.handed_out(facts)
+            | {x for x in facts if isinstance(x, Unproven) and x.axis not in manual}
             | set(map(Unproven, (facts & manual) - spec_axes(spec)))
             for facts, spec in zip(results, params["out_specs"])
         ]

@@ -162,8 +162,8 @@ class Suspects(Dataflow):
 
     def step(self, equation: Equation, operands: Sequence[Facts], scope: Scope) -> Facts:
         facts, site = super().step(equation, operands, scope), scope.site
-        if site and not scope.manual and not _only_adds_up(equation):
-            for axis in (fact.axis for fact in facts if isinstance(fact, Unproven)):
+        if site and not _only_adds_up(equation):
+            for axis in {x.axis for x in facts if isinstance(x, Unproven)} - scope.manual:
                 self._readers.setdefault(axis, site.source)
         if not (site and scope.manual):
             return facts

@@ -109,6 +109,13 @@ def test_an_equinox_model_is_parted_from_its_functions(bare_nb, call):
     np.testing.assert_allclose(bare_nb["y"], bare_nb["expected"], atol=1e-5)
 
 
+def test_a_cache_that_is_written_row_by_row_takes_the_rows_split(bare_nb):
+    body = "y = jnp.zeros((8, 32, 64)).at[jnp.arange(8), tokens[:, 0]].set(x[:, 0])"
+    followed(bare_nb, FSDP + body)
+    assert bare_nb["y"].sharding.spec[0] == "data"
+    np.testing.assert_array_equal(np.asarray(bare_nb["y"]).sum(2), [[64] + [0] * 31] * 8)
+
+
 def test_a_bias_with_the_batchs_axis_is_gathered(bare_nb):
     said = bare_nb.refusal(SETUP, MESH, FSDP + "b = w['down'].mean(0)\ny = x + b")
     assert code_in(said) == "y = x + jax.sharding.reshard(b, jax.P(None))"
