@@ -147,10 +147,12 @@ def unlike_rule_tangent(text: str) -> str | None:
 
 
 def written_into_a_ref(text: str) -> str | None:
-    written = re.search(r"swap .* got frozenset\((\{.*?\})\) for the value.*\(\) for the Ref", text)
-    if not written:
+    found = re.search(r"got frozenset\((.*?)\) for the value.*frozenset\((.*?)\) for the Ref", text)
+    value, held = (
+        set(ast.literal_eval(x or "()")) for x in (found.groups() if found else ("", ""))
+    )
+    if not (axes := sorted(value - held)):
         return None
-    axes = sorted(ast.literal_eval(written[1]))
     return with_code(
         f"This writes a value that differs along {format_axes(axes)} into a Ref that was made "
         "from one that does not, and a Ref keeps its type.\nMake the Ref inside the shard_map, "

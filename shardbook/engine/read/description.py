@@ -29,7 +29,14 @@ from shardbook.engine.trace import carried_state
 from shardbook.hlo.buffers import aliased_outputs, read_assignment
 from shardbook.model.hardware import Target
 from shardbook.model.layout import Layout
-from shardbook.model.observations import ElementWork, Observation, Omission, Trained, UnreadableText
+from shardbook.model.observations import (
+    ElementWork,
+    Observation,
+    Omission,
+    Trained,
+    UnprovenCopies,
+    UnreadableText,
+)
 from shardbook.model.omissions import attempting, problem_of
 from shardbook.model.record import Record
 from shardbook.model.work import total
@@ -153,7 +160,9 @@ def _replicas(record: Record, reading: Reading) -> Record:
     execution = reading.execution
     program, outputs = execution.program, {v.name: v for v in record.with_role("output")}
     for variable, item, array in zip(program.jaxpr.outvars, program.outputs, execution.outputs):
-        if axes := execution.hazards.unproven_behind(variable):
+        # These are also followed through a later shard_map.
+        later = (x.axes for x in record.observed(UnprovenCopies) if x.name == item.name)
+        if axes := execution.hazards.unproven_behind(variable).union(*later):
             record = _observing(
                 record, *differences.differing_copies(array, outputs[item.name], axes)
             )

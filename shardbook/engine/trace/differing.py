@@ -59,6 +59,13 @@ class Result(NamedTuple):
     spell: Callable[[Spec], str]
 
 
+class _Left(NamedTuple):
+    """Stands for a ``Result``. With its facts in it, a loop would make a new one for ever."""
+
+    site: Site
+    number: int
+
+
 def _kind_of(name: str, site: Site) -> _Kind:
     if name in ("dot_general", *_REDUCING) and site.calls:
         return "gradient" if site.backward else "product" if name == "dot_general" else "reduction"
@@ -103,6 +110,7 @@ class Differing(Misalignments):
         self._counts: dict[Site, Sequence[int]] = {}
         self._means: set[Site] = set()
         self._layers: set[Site] = set()
+        self._results: dict[_Left, Result] = {}
         super().__init__(sites)
 
     def step(self, equation: Equation, operands: Sequence[Facts], scope: Scope) -> Facts:
@@ -146,14 +154,15 @@ class Differing(Misalignments):
             spec, facts = params["out_specs"][number], self.of(block)
             missing = facts & internals.manual_axes(equation) - spec_axes(spec)
             if axes := tuple(filter(missing.__contains__, params["mesh"].axis_names)):
-                rank = len(shape_of(block))
-                results[number] |= {Result(facts, rank, axes, layouts.plain_spec(spec), spell)}
+                left, rank = _Left(scope.site, number), len(shape_of(block))
+                self._results[left] = Result(facts, rank, axes, layouts.plain_spec(spec), spell)
+                results[number] |= {left}
         return results
 
     def behind(self, output: Var) -> Reason | None:
-        """If just one such result goes into it."""
-        results = [x for x in self.of(output) if isinstance(x, Result)]
-        return self.reason(results[0]) if len(results) == 1 else None
+        """If all such results that go into it have the same, as those of a model's layers do."""
+        reasons = {self.reason(self._results[x]) for x in self.of(output) if isinstance(x, _Left)}
+        return reasons.pop() if len(reasons) == 1 else None
 
     def reason(self, result: Result) -> Reason | None:
         facts, rank, axes, given, spell = result

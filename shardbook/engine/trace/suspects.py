@@ -27,6 +27,7 @@ from shardbook.engine.trace.program import Program
 from shardbook.engine.trace.sites import Site
 from shardbook.engine.trace.spans import Spans
 from shardbook.engine.trace.wide_sums import wide_sums
+from shardbook.model.layout import axes_in
 from shardbook.model.observations import (
     FickleDraw,
     LocalStep,
@@ -162,8 +163,8 @@ class Suspects(Dataflow):
 
     def step(self, equation: Equation, operands: Sequence[Facts], scope: Scope) -> Facts:
         facts, site = super().step(equation, operands, scope), scope.site
-        if site and not _only_adds_up(equation):
-            for axis in {x.axis for x in facts if isinstance(x, Unproven)} - scope.manual:
+        for axis in {x.axis for x in facts if isinstance(x, Unproven)} - scope.manual:
+            if site and (axis in axes_in(site.asked) or not _only_adds_up(equation)):
                 self._readers.setdefault(axis, site.source)
         if not (site and scope.manual):
             return facts

@@ -1,5 +1,6 @@
-"""A shard_map over one axis, inside one over the other."""
+"""A shard_map inside another, in a loop, or before other steps."""
 
+import jax
 import numpy as np
 import pytest
 from support import loud
@@ -42,3 +43,46 @@ def test_the_gradient_that_jax_refuses_is_had_with_a_checkpoint(bare_nb):
     assert "is inside another" in said and "jax.checkpoint(f)" in said
     assert loud(bare_nb.report(fixed)) == []
     np.testing.assert_allclose(bare_nb["y"], bare_nb["expected"], atol=1e-6)
+
+
+LAYERS = {
+    "scan": "lax.scan(lambda h, _: (layer(h, up, down), None), x, length=2)[0]",
+    "while": "lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, layer(c[1], up, down)), (0, x))[1]",
+    "two calls": "layer(x, up, down) + layer(2 * x, up, down)",
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers_that_lack_their_sum_are_told_by_their_line(bare_nb, name):
+    cell = f"""%%shard_jit x[d] up[_, m] down[m] -> y
+@jax.shard_map(in_specs=(P('d'), P(None, 'm'), P('m')), out_specs=P('d'), check_vma=False)
+def layer(x, up, down):
+    return {PART}
+y = {LAYERS[name]}"""
+    (finding,) = loud(bare_nb.report(SETUP, "%mesh d=2 m=4", cell))
+    assert finding.fix == f"Write line 4 so:\n    return jax.{SUMMED}"
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        "jax.shard_map(jnp.negative, in_specs=P('d'), out_specs=P('d'))(h)",
+        "lax.with_sharding_constraint(h, P('d', 'm'))",
+    ],
+)
+def test_a_later_step_does_not_hide_the_missing_sum(bare_nb, later):
+    cell = f"""%%shard_jit x[d] up[_, m] down[m] -> y
+@jax.shard_map(in_specs=(P('d'), P(None, 'm'), P('m')), out_specs=P('d'), check_vma=False)
+def layer(x, up, down):
+    return {{}}
+h = layer(x, up, down)
+y = {later}"""
+    (finding,) = loud(bare_nb.report(SETUP, "%mesh d=2 m=4", cell.format(PART)))
+    assert finding.code == "replicas-differ" and "jax.lax.psum(" in finding.fix
+    assert bare_nb.report(cell.format(SUMMED)).findings == []
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="older versions accept it")
+def test_a_ref_that_varies_along_one_axis_is_told_the_other(bare_nb):
+    cell = f"%%shard_map x[d] up[_, m] down[m] -> y[d, m]\n_r = jax.new_ref(x)\n_r[...] = {PART}\ny = _r[...]"
+    assert "pcast(…, 'm', to='varying')" in bare_nb.refusal(SETUP, "%mesh d=2 m=4", cell)
