@@ -18,6 +18,7 @@ from shardbook.analysis.findings.draft import (
 from shardbook.analysis.findings.leaves import whole_leaves
 from shardbook.analysis.findings.partial_copies import partial_copies
 from shardbook.analysis.findings.placements import why_idle
+from shardbook.analysis.findings.respecs import respecified
 from shardbook.analysis.findings.weights import (
     is_worth_a_trial,
     remedy_for,
@@ -142,7 +143,8 @@ def repeated_work(record: Record) -> Iterator[Draft]:
     if not (repeats := repeating(record)):
         return
     whole = {leaf.value.name for leaf in whole_leaves(record) if leaf.is_accident}
-    told = [leaf.repeats for leaf in partial_copies(record)]
+    copies = partial_copies(record)
+    told = [leaf.repeats for leaf in copies]
     for seen in repeats:
         if seen in told or (seen.cause == "never made" and seen.origin in whole):
             continue
@@ -165,6 +167,9 @@ def repeated_work(record: Record) -> Iterator[Draft]:
         if seen.cause not in ("never made", "loop") and seen.source != seen.work:
             fate += f" on {seen.source.where}"
         why, remedies = _why(seen, record), seen.remedies
+        # One layer's lack of an axis may spread to products that do not read it.
+        if lacking := {x.value.name: x.specs[0] for x in copies if {*x.lacking} & {*seen.axes}}:
+            remedies = (*remedies[:1], respecified(lacking), *remedies[1:])
         if seen.unmet:
             first = next((x for x in seen.unmet if x.source == seen.work), seen.unmet[0])
             name = next(x.name for x in first.remedies[0] if isinstance(x, Respec))

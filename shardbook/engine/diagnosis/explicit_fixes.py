@@ -235,7 +235,10 @@ def _reshardings(scene: Scene) -> tuple[list[Fix], list[Fix]]:
                 f"Reshard {scene.code(node)} first{cost}.", syntax.around(node, resharding(spec))
             )
             if spec != own:
-                (moves if spec in alike and axes_in(spec) else gathers).append(fix)
+                only_gathers = spec == with_axes(own, None, lost)
+                (moves if spec in alike and axes_in(spec) and not only_gathers else gathers).append(
+                    fix
+                )
     return moves, gathers
 
 

@@ -116,6 +116,33 @@ def test_a_cache_that_is_written_row_by_row_takes_the_rows_split(bare_nb):
     np.testing.assert_array_equal(np.asarray(bare_nb["y"]).sum(2), [[64] + [0] * 31] * 8)
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12, 2), reason="older versions may accept it")
+def test_queries_keep_their_heads_split_though_keys_lack_that(bare_nb):
+    body = """q, k = (x @ w['up']).reshape(8, 16, 8, 32), jnp.concatenate([x] * 4, 2).reshape(8, 16, 8, 32)
+y = jax.nn.dot_product_attention(q, k, k)"""
+    followed(bare_nb, FSDP + body)
+    assert bare_nb["y"].sharding.shard_shape((8, 16, 8, 32)) == (4, 16, 2, 32)
+
+
+def test_experts_that_lack_their_axis_get_it_back(bare_nb):
+    cell = """%%shard_jit x[data] e={{'router': P(), 'up': P('model', 'data'), 'down': {}}} -> y
+def loss(e):
+    routes = jnp.tanh((x @ e['router'])[..., None] * x[..., None, :16])
+    h = jnp.einsum('btec,btd->ebcd', routes, x)
+    h = jnp.einsum('ebcd,edf->ebcf', h, e['up'], out_sharding=P('model', 'data'))
+    h = jnp.einsum('ebcf,efd->ebcd', jnp.tanh(h), e['down'], out_sharding=P('model', 'data'))
+    return jnp.square(jnp.einsum('ebcd,btec->btd', h, routes)).mean()
+y = jax.grad(loss)(e)"""
+    bare_nb.run(
+        SETUP,
+        MESH,
+        "x, e = ones(16, 32, 256), dict(router=ones(256, 4), up=ones(4, 256, 512), down=ones(4, 512, 256))",
+    )
+    usual = bare_nb.report(cell.format("P('model', None, 'data')"))
+    finding, *_ = loud(bare_nb.report(cell.format("P(None, None, 'data')")).try_fixes())
+    assert sent(bare_nb.report(finding.fixed_cell)) == sent(usual)
+
+
 def test_a_bias_with_the_batchs_axis_is_gathered(bare_nb):
     said = bare_nb.refusal(SETUP, MESH, FSDP + "b = w['down'].mean(0)\ny = x + b")
     assert code_in(said) == "y = x + jax.sharding.reshard(b, jax.P(None))"
