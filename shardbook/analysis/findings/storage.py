@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardbook.analysis.findings.draft import placed
-from shardbook.analysis.findings.mirrors import weights_by_state
+from shardbook.analysis.findings.mirrors import counterparts, weights_by_state
 from shardbook.model.layout import Spec, axes_in, dim_with, divides, splitting, with_axes
 from shardbook.model.notation import spec_as_python
 from shardbook.model.observations import UsualRows
@@ -40,13 +40,15 @@ def misstored(record: Record, rows: UsualRows) -> Iterator[Misstored]:
     stored = [pair for pair in inputs if pair[0].name not in rows.inputs]
     # A result that is shaped like a weight is taken for its gradient.
     shapes, results = {value.shape for value, _ in stored}, placed(record.with_role("output"))
-    stored += [
+    gradients = [
         (value, layout.spec)
         for value, layout in results
         if layout.spec and value.requested is not None
         if value.shape in shapes and not value.state_of
     ]
-    for value, spec in stored:
+    leaves = (value for value, _ in stored if value.name != value.variable)
+    weights = counterparts((value for value, _ in gradients), leaves) | weights
+    for value, spec in stored + gradients:
         better, weight = _batch_last(spec, rows), None
         if (name := weights[value.name].name if value.name in weights else "") in specs:
             own = specs[name]

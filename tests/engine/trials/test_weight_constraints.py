@@ -105,3 +105,15 @@ y = jnp.tanh(x @ up) @ down"""
     after = bare_nb.report(finding.fixed_cell)
     assert loud(after) == [] and after._record.flops == 2 * (2 * 64 * 256 * 1024) // 8
     np.testing.assert_allclose(bare_nb["y"], expected, atol=1e-4)
+
+
+def test_a_gradient_that_is_returned_crosswise_is_given_its_weights_spec(bare_nb):
+    cell = CELL.format(**USUAL).replace("-> w=stored", "-> grads={}").rpartition("\n")[0]
+    cell += "\ngrads = jax.grad(loss)(w)"
+    usual = bare_nb.report(
+        SETUP, "%mesh d=2 m=4", "x = np.tile(x, (8, 1))", cell.replace("{}", "stored")
+    )
+    bare_nb.run("crossed = stored | {'down': P(None, ('d', 'm'))}")
+    (finding,) = loud(bare_nb.report(cell.replace("{}", "crossed")))
+    assert finding.message.startswith("grads['down'] is split otherwise than its weight.")
+    assert sent(bare_nb.report(finding.fixed_cell)) == sent(usual)
