@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from shardbook.analysis.findings.draft import placed
-from shardbook.analysis.findings.mirrors import weights_by_state
+from shardbook.analysis.findings.mirrors import counterparts, weights_by_state
 from shardbook.model.changes import Remedy, Respec
 from shardbook.model.layout import Layout, Spec, axes_in, divides, with_axes
 from shardbook.model.mesh import MeshInfo
@@ -49,7 +49,7 @@ def respecified(specs: dict[str, Spec]) -> Remedy:
 
 def with_their_state(remedy: Remedy, record: Record) -> Remedy:
     """An input takes along the optimizer state that is split as it is, and the output that
-    replaces it under a spec of its own."""
+    replaces it, or is its gradient, under a spec of its own."""
     given = {(x.role, x.name): x.spec for x in remedy if isinstance(x, Respec)}
     if not (specs := {name: spec for (role, name), spec in given.items() if role == "input"}):
         return remedy
@@ -57,7 +57,13 @@ def with_their_state(remedy: Remedy, record: Record) -> Remedy:
     for name, weight in weights_by_state(record).items():
         if weight.name in specs and now.get(name) == now.get(weight.name):
             specs.setdefault(name, specs[weight.name])
-    asked = (v for v in record.with_role("output") if v.requested is not None)
-    outputs = (Respec("output", v.name, specs[v.state_of]) for v in asked if v.state_of in specs)
+    asked = {
+        v.name: (v, x) for v, x in placed(record.with_role("output")) if v.requested is not None
+    }
+    leaves = (v for v in record.with_role("input") if v.name != v.variable)
+    alike = counterparts((v for v, _ in asked.values()), leaves).items()
+    follows = {name: v.name for name, v in alike if asked[name][1].spec == now.get(v.name)}
+    follows |= {name: v.state_of for name, (v, _) in asked.items() if v.state_of}
+    outputs = (Respec("output", name, specs[x]) for name, x in follows.items() if x in specs)
     inputs = (Respec("input", name, spec) for name, spec in specs.items())
     return (*remedy, *(x for x in (*inputs, *outputs) if (x.role, x.name) not in given))

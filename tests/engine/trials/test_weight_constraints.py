@@ -117,3 +117,15 @@ def test_a_gradient_that_is_returned_crosswise_is_given_its_weights_spec(bare_nb
     (finding,) = loud(bare_nb.report(cell.replace("{}", "crossed")))
     assert finding.message.startswith("grads['down'] is split otherwise than its weight.")
     assert sent(bare_nb.report(finding.fixed_cell)) == sent(usual)
+
+
+def test_a_tensor_axis_leaves_the_dimension_that_it_shares_with_the_batchs(bare_nb):
+    cell = """%%shard_jit x[d] w=specs -> grads=specs
+def loss(w):
+    rows = lambda total, h: (total + jnp.square(jnp.tanh(h @ w['up']) @ w['down']).mean(), None)
+    return lax.scan(rows, 0.0, jnp.stack([x, -x]))[0] + w['bias'].sum()
+grads = jax.grad(loss)(w)"""
+    usual = bare_nb.report(SETUP, "%mesh d=2 m=4", "x, specs = np.tile(x, (8, 1)), stored", cell)
+    (finding,) = loud(bare_nb.report("specs = stored | {'up': P(('m', 'd'))}", cell))
+    assert "the output grads['up'] the spec P('d', 'm')" in finding.fix
+    assert sent(bare_nb.report(finding.fixed_cell)) == sent(usual)

@@ -51,12 +51,17 @@ def _fault(outline: Outline, own: Origin, groups: Sequence[int], dim: int) -> Sp
     return "stream" if counts[group] > max([_INPUTS_OF_A_PRODUCT, *rivals]) else "other"
 
 
+def _for_tensors(origins: Origins, axes: tuple[str, ...]) -> tuple[str, ...]:
+    """An axis for FSDP may share their dimension."""
+    return tuple(x for x in axes if not (x in origins.split_over and origins.splits_a_batch(x)))
+
+
 def _over(
     origins: Origins, record: Record, axes: tuple[str, ...], numbers: list[int]
 ) -> CostlySplit | None:
     program, inputs = origins.program, origins.program.jaxpr.invars
     variables = {item.name: v for item, v in zip(program.inputs, program.input_variables)}
-    split = {variables[x.name]: x for x in origins.all if x.axes == axes}
+    split = {variables[x.name]: x for x in origins.all if _for_tensors(origins, x.axes) == axes}
     fixed: dict[Var, Spec] = {v: ((),) * len(shape_of(v)) for v in inputs if v not in split}
     outline = Outlining(program, fixed).outline
     now = {number: split[v] for number, v in enumerate(inputs) if v in split}
@@ -91,8 +96,8 @@ def _of_weights(
     nearer = (x for x in crossings if x.remedies and x.cause != "product")
     offered = {change for seen in crossings for remedy in seen.remedies[:1] for change in remedy}
     told, collectives = {n for seen in nearer for n in seen.collectives}, record.collectives
-    for axes in origins.entries:
-        if any(map(origins.splits_a_batch, origins.split_over.keys() & axes)):
+    for axes in dict.fromkeys(_for_tensors(origins, entry) for entry in origins.entries):
+        if origins.mesh.size(axes) < 2:
             continue
         numbers = [n for n in causes if n not in told and set(axes) & set(collectives[n].axes)]
         # An outline takes time, which a layout of the usual kind is spared.
