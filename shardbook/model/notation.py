@@ -193,3 +193,7 @@ def path_of(leaf_name: str) -> list[str]:
     keys = ["".join(key) for key in _KEY.findall(leaf_name)]
     # A variable of flax nnx is a box around its value.
     return keys[:-1] if leaf_name.endswith(".value") and keys[2:] else keys
+
+
+def resharding(spec: Spec, unreduced: Sequence[str] = ()) -> str:
+    return f"jax.sharding.reshard(…, jax.{spec_as_python(spec, unreduced)})"

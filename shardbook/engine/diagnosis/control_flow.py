@@ -11,11 +11,7 @@ from typing import NamedTuple
 import jax
 
 from shardbook.engine.diagnosis.explicit import AROUND_A_LIBRARY, TYPE, spec_in, worded
-from shardbook.engine.diagnosis.explicit_fixes import (
-    left_to_the_compiler,
-    reads_a_split,
-    resharding,
-)
+from shardbook.engine.diagnosis.explicit_fixes import left_to_the_compiler, reads_a_split
 from shardbook.engine.diagnosis.operands import quoted
 from shardbook.engine.diagnosis.scene import Fix, Scene, Solved, Traced, solve
 from shardbook.engine.diagnosis.varying import IN_A_LIBRARY, axes_of
@@ -23,6 +19,7 @@ from shardbook.engine.interop import internals, jaxprs, layouts, versions
 from shardbook.engine.reflect import syntax
 from shardbook.engine.reflect.syntax import Edit
 from shardbook.model.layout import axes_in
+from shardbook.model.notation import resharding
 from shardbook.model.units import format_axes
 
 _PARAMETERS = {

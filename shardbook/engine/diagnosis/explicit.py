@@ -16,7 +16,6 @@ from shardbook.engine.diagnosis.explicit_fixes import (
     left_to_the_compiler,
     operation_fixes,
     reads_a_split,
-    resharding,
     solution,
     traces_on_auto_axes,
     with_its_axes_swapped,
@@ -35,7 +34,7 @@ from shardbook.engine.interop.layouts import typed_spec
 from shardbook.engine.reflect import syntax
 from shardbook.engine.reflect.syntax import Edit
 from shardbook.model.layout import Spec, axes_in, trimmed, with_axes
-from shardbook.model.notation import spec_as_python, variable_of
+from shardbook.model.notation import resharding, spec_as_python, variable_of
 from shardbook.model.units import format_axes
 
 TYPE = r"\w+(?:<\w+>)?\[[^\]]*\](?:\{[^}]*\})?"

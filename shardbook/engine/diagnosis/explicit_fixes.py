@@ -5,17 +5,17 @@ from __future__ import annotations
 import ast
 import itertools
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import ModuleType
 from typing import NamedTuple
 
 import jax
 
-from shardbook.engine.diagnosis.operands import leaves_of_operands, operands_of, types_read
+from shardbook.engine.diagnosis.auto_axes_calls import under_auto_axes
+from shardbook.engine.diagnosis.operands import operands_of, types_read
 from shardbook.engine.diagnosis.scene import Fix, Scene, Solved, solve
 from shardbook.engine.diagnosis.shared_layers import only_where_summed
+from shardbook.engine.diagnosis.unmapped import gathering, split_over
 from shardbook.engine.interop import dimensions, internals, jaxprs, layouts
 from shardbook.engine.interop.aliases import Aval, PyTree
 from shardbook.engine.interop.dimensions import Shape
@@ -24,76 +24,15 @@ from shardbook.engine.reflect import syntax
 from shardbook.engine.reflect.syntax import Edit
 from shardbook.model.changes import Typed
 from shardbook.model.layout import Spec, axes_in, with_axes
-from shardbook.model.notation import SPECS_OF, spec_as_python
+from shardbook.model.notation import SPECS_OF, resharding, spec_as_python
 from shardbook.model.units import format_axes
 
-Leaves = dict[ast.expr, list[tuple[str, Aval]]]
-"""Those of some operands, each with its path."""
 FOR_ONE_CALL = "Say how the result is to be split, but only in calls that sum over a split."
 _NEED_A_WHOLE_DIMENSION = dimensions.FACTORIZING | {"sort", "fft", "top_k", "cumprod", "cummax"}
 
 
-def resharding(spec: Spec, unreduced: Sequence[str] = ()) -> str:
-    return f"jax.sharding.reshard(…, jax.{spec_as_python(spec, unreduced)})"
-
-
 class _Code(str):
     __repr__ = str.__str__
-
-
-def _equinox_in(scene: Scene) -> str:
-    """The user's name for it. It can part a model's arrays from its functions."""
-    modules = ((name, x) for name, x in scene.variables.items() if isinstance(x, ModuleType))
-    return next((name for name, module in modules if module.__name__ == "equinox"), "")
-
-
-def _arrays_named(scene: Scene, node: ast.expr) -> list[ast.expr]:
-    """The variables that hold only arrays, and such parts of any other, as ``self.w``."""
-
-    # A model that is used as a whole may have functions among its leaves.
-    opened = {getattr(part, "value", None) for part, _ in scene.parts_stored()}
-
-    def holds_arrays(part: ast.AST | None) -> bool:
-        is_a_model = isinstance(part, ast.Name) and part not in opened and _equinox_in(scene)
-        leaves = jax.tree.leaves(scene.stored(part))
-        return bool(leaves) and (any if is_a_model else all)(map(layouts.is_jax_array, leaves))
-
-    # What a lambda or a comprehension in it binds is not the frame's variable of that name.
-    bound = syntax.names_bound_in(node)
-    named = (x for x, _ in scene.parts_stored())
-    parts = (x for x in named if isinstance(x, ast.Name) or bound.isdisjoint(syntax.names_in(x)))
-    return [x for x in parts if holds_arrays(x) and not holds_arrays(getattr(x, "value", None))]
-
-
-def _under_auto_axes(scene: Scene, spec: str, outside: Sequence[ast.expr] = ()) -> str:
-    """The parts in ``outside`` are evaluated first, and passed in."""
-    node = scene.node
-    assert node
-    covered = {x for part in outside for x in ast.walk(part)}
-    named = [*outside, *(x for x in _arrays_named(scene, node) if x not in covered)]
-    leaves = {part: jax.tree.leaves(scene.stored(part)) for part in named}
-    models = [part for part in named if not all(map(layouts.is_jax_array, leaves[part]))]
-    match node:
-        case ast.Call(ast.Name(name), [_, *_] as args, []) if not (node.func in named or models):
-            if all(x in named or scene.type_of(x) for x in args):
-                arguments = ", ".join(map(scene.code, args))
-                return f"jax.sharding.auto_axes({name})({arguments}, out_sharding={spec})"
-
-    parameters: dict[str, str] = {}
-    edits = []
-    for part in named:
-        code, form = scene.code(part), "…"
-        name = code if isinstance(part, ast.Name) else re.sub(r"\W+", "_", code).strip("_")
-        name = "operand" if part in outside else name
-        if part in models:
-            eqx, name = _equinox_in(scene), "arrays"
-            code, form = f"{eqx}.filter({code}, {eqx}.is_array)", f"{eqx}.combine(…, {code})"
-        if code not in parameters:
-            taken = *syntax.names_in(node), *parameters.values()
-            parameters[code] = name if name == code else syntax.unlike(name, taken)
-        edits.append(Edit(syntax.span_of(part), form.replace("…", parameters[code], 1)))
-    function = f"lambda {', '.join(parameters.values())}: {scene.code(node, edits)}"
-    return f"jax.sharding.auto_axes({function})({', '.join(parameters)}, out_sharding={spec})"
 
 
 class _Result(NamedTuple):
@@ -155,9 +94,9 @@ def _result(scene: Scene) -> _Result | None:
     if any(map(layouts.is_unreduced, types_read(scene))):
         return None  # It would trace, and then fail to compile.
     outside = list[ast.expr]()
-    if not (traced := scene.traced(_under_auto_axes(scene, "jax.P()"))):
+    if not (traced := scene.traced(under_auto_axes(scene, "jax.P()"))):
         outside = [x for x in operands_of(scene) if not isinstance(x, ast.Name)]
-        traced = scene.traced(_under_auto_axes(scene, "jax.P()", outside)) if outside else None
+        traced = scene.traced(under_auto_axes(scene, "jax.P()", outside)) if outside else None
     if not traced:
         return None
     jaxpr, splits, marks = traced.closed.jaxpr, list[tuple[str, ...]](), []
@@ -194,8 +133,7 @@ def _result(scene: Scene) -> _Result | None:
         scene, traced.types, jax.tree.unflatten(jax.tree.structure(traced.types), codes)
     )
     kept = {axis for spec in specs for axis in axes_in(spec)}
-    gathers = needs_all and kept != set(axes_in(tuple(splits)))
-    return _Result(written, gathers, outside, specs)
+    return _Result(written, needs_all and kept != set(axes_in(tuple(splits))), outside, specs)
 
 
 def reads_a_split(scene: Scene) -> bool:
@@ -242,37 +180,6 @@ def _reshardings(scene: Scene) -> tuple[list[Fix], list[Fix]]:
     return moves, gathers
 
 
-def split_over(scene: Scene, axes: Sequence[str]) -> Leaves:
-    found: Leaves = {}
-    for node, path, aval in leaves_of_operands(scene):
-        if set(axes) & set(axes_in(typed_spec(aval))):
-            found.setdefault(node, []).append((path, aval))
-    return found
-
-
-def _without(leaves: Sequence[tuple[str, Aval]], axes: Sequence[str]) -> str:
-    """Code for an array or a pytree, whose leaves keep their other splits."""
-    specs = [typed_spec(aval) for _, aval in leaves]
-    if not leaves[0][0]:
-        return resharding(with_axes(specs[0], None, axes))
-    old = tuple(sorted({entry for spec in specs for entry in spec if set(entry) & set(axes)}))
-    ends = (
-        [x if x[1:] else next(iter(x), None) for x in each]
-        for each in (old, with_axes(old, None, axes))
-    )
-    spec = f"jax.P(*({dict(zip(*ends))}.get(x, x) for x in jax.typeof(leaf).sharding.spec))"
-    return f"jax.tree.map(lambda leaf: jax.sharding.reshard(leaf, {spec}), …)"
-
-
-def gathering(scene: Scene, operands: Leaves, axes: Sequence[str]) -> Fix:
-    names = ", ".join(map(scene.code, operands))
-    edits = (syntax.around(node, _without(leaves, axes)) for node, leaves in operands.items())
-    return Fix(
-        f"Gather {names} over {format_axes(axes)}, as the vmap's rows have that split.",
-        list(itertools.chain(*edits)),
-    )
-
-
 def with_its_axes_swapped(scene: Scene) -> str:
     """A line of its own, for a weight whose columns have the batch's axis, and its rows another."""
     operands = operands_of(scene)
@@ -293,7 +200,7 @@ def _compiled(scene: Scene, result: _Result) -> Fix:
     return Fix(
         "Leave this to the compiler, and say how its result is to be split. For full control of "
         "it, use jax.shard_map.",
-        [Edit(syntax.span_of(scene.node), _under_auto_axes(scene, result.spec, result.outside))],
+        [Edit(syntax.span_of(scene.node), under_auto_axes(scene, result.spec, result.outside))],
     )
 
 

@@ -6,7 +6,6 @@ import ast
 import re
 from collections.abc import Iterator, Sequence
 
-from shardbook.engine.diagnosis.explicit_fixes import resharding
 from shardbook.engine.diagnosis.operands import leaves_of_operands, operands_of, quoted, types_read
 from shardbook.engine.diagnosis.scene import Fix, Scene, solve
 from shardbook.engine.interop import versions
@@ -14,6 +13,7 @@ from shardbook.engine.interop.aliases import Aval
 from shardbook.engine.interop.layouts import typed_spec
 from shardbook.engine.reflect import syntax
 from shardbook.model.layout import with_axes
+from shardbook.model.notation import resharding
 from shardbook.model.units import format_axes
 
 _OF_TWO_TERMS = (

@@ -27,8 +27,19 @@ def maps(at: Expression, function: ast.AST) -> bool:
     return getattr(of_each_leaf(syntax.node_of(at)), "func", None) is function
 
 
+def _is_made_anew(name: str, function: ast.AST, inside: Expression) -> bool:
+    """On an earlier line, and not by the same call in another branch."""
+    called, assignments = syntax.name_called(syntax.node_of(inside)), ast.walk(function)
+    return any(
+        name in syntax.names_in(*x.targets) and syntax.name_called(x.value) != called
+        for x in assignments
+        if isinstance(x, ast.Assign) and x.lineno < inside.span[0]
+    )
+
+
 def _given_for(name: str, inside: Expression, call: ast.Call) -> ast.expr | None:
-    if not (function := syntax.function_around(inside)):
+    function = syntax.function_around(inside)
+    if not function or _is_made_anew(name, function, inside):
         return None
     signature = function.args
     places = [x.arg for x in (*signature.posonlyargs, *signature.args)]

@@ -47,7 +47,6 @@ from shardbook.model.units import some_of
 
 _MOST_RESULTS_IN_WORDS = 2
 _LONGEST_LINE = 160
-_KINDS = {False: "constraint", True: "reshard"}
 Inner = Constrain | PerBlock
 
 
@@ -253,7 +252,8 @@ class Wording:
             if isinstance(change, PerBlock):
                 action = "Make the call on blocks"
             elif change.replaces:
-                verb, kind = "Change" if change.specs else "Remove", _KINDS[change.retypes]
+                verb = "Change" if change.specs else "Remove"
+                kind = "reshard" if change.retypes else "constraint"
                 action = f"{verb} the {kind}" + (f" of {name}" if name else "")
                 proviso = "" if change.specs else ", which leaves"
             else:

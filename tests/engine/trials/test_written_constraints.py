@@ -16,6 +16,9 @@ def by_keyword(*, array, spec): return pin(array, spec)
 def each(tree, spec): return jax.tree.map(lambda leaf: pin(leaf, spec), tree)
 def both(a, b, spec): return pin(a, spec), pin(b, spec)
 def curried(spec): return lambda array: pin(array, spec)
+def first_of(pair, spec):
+    pair = pair[0]
+    return pin(pair, spec)
 class Rules:
     def shard(self, name, array): return pin(array, {{'whole': P()}}[name])
 whole = partial(spec_first, P())
@@ -75,3 +78,8 @@ def test_a_helper_that_constrains_two_arguments_is_changed_itself(bare_nb):
     line = "a, b = both(x, -x, P()); h, rows = (a - b) / 2, y"
     bare_nb.run("a = b = None")
     assert "def both(a, b, spec): return jax" in fixed(bare_nb, next(iter(MESHES)), line)
+
+
+def test_so_is_one_that_takes_the_array_out_of_its_argument(bare_nb):
+    fix = fixed(bare_nb, next(iter(MESHES)), "h, rows = first_of((x, y), P()), y")
+    assert fix.endswith("return jax.lax.with_sharding_constraint(pair, jax.P('d', None))")

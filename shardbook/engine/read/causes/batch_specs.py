@@ -54,7 +54,6 @@ class BatchSpecs:
         self.of_the_batch, self.of_its_input = self._alike[self._first], union(self._alike.values())
         """The origins that meet its rows, or any of its input's dimensions."""
         self._experts = self._stacks()
-        self._is_typed = origins.is_typed
         self._inputs = dict(zip(self._program.input_variables, self._program.inputs))
         self._of_a_constraint = cache(partial(constraints.as_written, self._program))
         self.all = list(filter(None, self._written()))
@@ -92,7 +91,7 @@ class BatchSpecs:
             if site.primitive == "shard_map" and not internals.is_partly_manual(site.equation):
                 yield from (self._with_rows(site, *pair) for pair in constraints.taken_by(site))
             elif (
-                spec := constraints.written_spec(program, site, is_typed=self._is_typed)
+                spec := constraints.written_spec(program, site, is_typed=self._origins.is_typed)
             ) is not None:
                 yield self._with_rows(site, site.equation.outvars[0], spec)
 
@@ -150,7 +149,9 @@ class BatchSpecs:
             return None
         if not (site := own.site):
             return Respec("input", self._inputs[own.array].name, spec)
-        return constraints.rewritten(self._program, site, own.array, spec, is_typed=self._is_typed)
+        return constraints.rewritten(
+            self._program, site, own.array, spec, is_typed=self._origins.is_typed
+        )
 
     def named(self, own: BatchSpec) -> WrittenSpec:
         """The same for every layer that runs its line."""
