@@ -49,16 +49,15 @@ def span_of(node: ast.stmt | ast.expr) -> Span:
     return node.lineno, node.col_offset, node.end_lineno or 0, node.end_col_offset or 0
 
 
-def _around(expression: Expression) -> list[ast.stmt | ast.expr]:
+@lru_cache(maxsize=2**8)
+def _holding(tree: ast.Module, span: Span) -> tuple[ast.stmt | ast.expr, ...]:
+    nodes = (node for node in ast.walk(tree) if isinstance(node, ast.stmt | ast.expr))
+    return tuple(x for x in nodes if span_of(x)[:2] <= span[:2] and span[2:] <= span_of(x)[2:])
+
+
+def _around(expression: Expression) -> tuple[ast.stmt | ast.expr, ...]:
     """The nodes that hold it, outermost first."""
-    start, end = expression.span[:2], expression.span[2:]
-    return [
-        node
-        for node in ast.walk(parsed(text_of(expression.filename)))
-        if isinstance(node, ast.stmt | ast.expr)
-        and span_of(node)[:2] <= start
-        and end <= span_of(node)[2:]
-    ]
+    return _holding(parsed(text_of(expression.filename)), expression.span)
 
 
 class _Index(NamedTuple):

@@ -52,6 +52,7 @@ class Expressions:
         self._users: dict[tuple[Site | None, Var], list[Site]] = defaultdict(list)
         self._makers: dict[tuple[Site | None, Var], Site] = {}
         self._results: dict[Site | None, dict[Var, int]] = {}
+        self._ways: dict[Expression, set[tuple[Expression, ...]]] = {}
         previous: dict[Site | None, Site] = {}
         for site in sites.all:
             for expression in dict.fromkeys(site.calls):
@@ -72,6 +73,17 @@ class Expressions:
 
     def runs(self, expression: Expression, *, transposed: bool = False) -> list[Run]:
         return self._runs.get((expression, transposed), [])
+
+    def sites_of(self, expression: Expression) -> list[Site]:
+        return list(itertools.chain(*self.runs(expression)))
+
+    def ways_to_constrain(self, call: Expression) -> set[tuple[Expression, ...]]:
+        """The calls from each of its constraints out to it. Empty if it does anything else."""
+        if call not in self._ways:
+            sites = self.sites_of(call)
+            sites = sites if all(site.asked is not None for site in sites) else []
+            self._ways[call] = {tuple(x.calls[: x.calls.index(call) + 1]) for x in sites}
+        return self._ways[call]
 
     def forward_runs(self) -> Iterator[tuple[Expression, Run]]:
         for (expression, _), runs in self._runs.items():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -37,19 +36,11 @@ def constrain(program: Program, at: Expression, *specs: Spec) -> Constrain:
     return Constrain(at, specs, mapped=program.vmaps.mapped(at) or ())
 
 
-def served_by(program: Program, call: Expression) -> list[Site]:
-    return list(itertools.chain(*program.expressions.runs(call)))
-
-
 def _calls_making(program: Program, constraint: Site) -> Iterator[Constrain]:
     """Those that do nothing but constrain one argument, innermost first, as changes to be made."""
     for at in constraint.calls:
-        sites = served_by(program, at)
-        if any(site.asked is None for site in sites):
-            continue
-        chains = {tuple(site.calls[: site.calls.index(at) + 1]) for site in sites}
-        array, *others = set(map(handed_on.array_in, chains))
-        if not others and (array or not syntax.node_of(at)):
+        arrays = set(map(handed_on.array_in, program.expressions.ways_to_constrain(at)))
+        if len(arrays) == 1 and ((array := arrays.pop()) or not syntax.node_of(at)):
             yield Constrain(at, (), replaces=True, array=syntax.span_of(array) if array else None)
 
 
@@ -64,7 +55,7 @@ def respecified(program: Program, constraint: Site, *specs: Spec) -> Constrain |
     calls = [
         replace(call, specs=specs, mapped=mapped)
         for call in _calls_making(program, constraint)
-        if {site.asked for site in served_by(program, call.at)} == {constraint.asked}
+        if all(site.asked == constraint.asked for site in program.expressions.sites_of(call.at))
         if (mapped := program.vmaps.mapped(call.at)) is not None
     ]
     return _nearest(calls)

@@ -232,7 +232,8 @@ class Microbatches:
             if site and not collectives[number].whole and collectives[number].kind != "all-reduce"
         }
         for loop in self._sites.all if moves else ():
-            split = list(filter(self._axes, self._parts(loop).values()))
+            if not (split := list(filter(self._axes, self._parts(loop).values()))):
+                continue
             axes = {axis for part in split for axis in self._axes(part)}
             own = (n for n, cuts in moves.items() if any(part.cut in cuts for part in split))
             if numbers := tuple(n for n in own if axes.intersection(collectives[n].axes)):

@@ -101,7 +101,7 @@ class WeightSpecs:
         program, is_typed = self._program, site.primitive == internals.RESHARD
         change = constraints.rewritten(program, site, _array(site), wanted[site], is_typed=is_typed)
         if isinstance(change, Constrain):
-            served = (x for x in constraints.served_by(program, change.at) if not x.backward)
+            served = (x for x in program.expressions.sites_of(change.at) if not x.backward)
             if {wanted.get(x) for x in served} == {wanted[site]}:
                 return change
         return constraints.removed(program, site)
