@@ -28,6 +28,13 @@ def _whose(specs: Sequence[WrittenSpec]) -> str:
     return (f"on {first.source.where}" if first.source.line else f"of {first.name}") + more
 
 
+def _headline(seen: Conflict | WeightConflict, usual: Sequence[WrittenSpec]) -> str:
+    return (
+        f"Specs disagree on how to split over {format_axes(seen.axes)}: the one "
+        f"{_whose(seen.stray)}, against that {_whose(usual)}."
+    )
+
+
 def _said(written: WrittenSpec) -> str:
     spec = spec_as_python(written.spec)
     if not written.source.line:
@@ -60,8 +67,7 @@ def _of_activations(seen: Conflict) -> Draft:
     return Draft(
         seen.name,
         seen.source.line,
-        f"Specs disagree on how to split over {format_axes(seen.axes)}: the one "
-        f"{_whose(seen.stray)}, against that {_whose(seen.usual)}.",
+        _headline(seen, seen.usual),
         f"{said}, but {_said(seen.usual[0])}{arriving}. The compiler reshards "
         f"between the two, or moves weights to suit them.{untried}",
         evidence=[*map(_said, (*seen.stray[1:], *seen.usual[1:]))],
@@ -81,8 +87,7 @@ def _of_weights(seen: WeightConflict) -> Draft:
     return Draft(
         seen.name,
         seen.source.line,
-        f"Specs disagree on how to split over {format_axes(seen.axes)}: the one "
-        f"{_whose(seen.stray)}, against that {_whose([leaf])}.",
+        _headline(seen, [leaf]),
         f"{_said(leaf)}, but {_said(first)}. {why}",
         evidence=[*map(_said, seen.stray[1:])],
         remedies=seen.remedies,

@@ -23,12 +23,12 @@ def _equinox_in(scene: Scene) -> str:
 
 def _arrays_named(scene: Scene, node: ast.expr) -> list[ast.expr]:
     """The variables that hold only arrays, and such parts of any other, as ``self.w``."""
-
     # A model that is used as a whole may have functions among its leaves.
+    has_equinox = bool(_equinox_in(scene))
     opened = {getattr(part, "value", None) for part, _ in scene.parts_stored()}
 
     def holds_arrays(part: ast.AST | None) -> bool:
-        is_a_model = isinstance(part, ast.Name) and part not in opened and _equinox_in(scene)
+        is_a_model = has_equinox and isinstance(part, ast.Name) and part not in opened
         leaves = jax.tree.leaves(scene.stored(part))
         return bool(leaves) and (any if is_a_model else all)(map(layouts.is_jax_array, leaves))
 

@@ -173,10 +173,8 @@ def _reshardings(scene: Scene) -> tuple[list[Fix], list[Fix]]:
                 f"Reshard {scene.code(node)} first{cost}.", syntax.around(node, resharding(spec))
             )
             if spec != own:
-                only_gathers = spec == with_axes(own, None, lost)
-                (moves if spec in alike and axes_in(spec) and not only_gathers else gathers).append(
-                    fix
-                )
+                is_a_move = spec in alike and axes_in(spec) and spec != with_axes(own, None, lost)
+                (moves if is_a_move else gathers).append(fix)
     return moves, gathers
 
 
@@ -211,9 +209,9 @@ def left_to_the_compiler(scene: Scene) -> Iterator[Fix]:
 
 def _has_a_smaller_operand(scene: Scene) -> bool:
     """Such as a bias that has the batch's axis. The compiler too would gather that."""
-    ranks = {aval.ndim for aval in operands_of(scene).values()}
-    operator = getattr(scene.node or scene.statement, "op", None)
-    return isinstance(operator, ast.Add | ast.Sub | ast.Mult | ast.Div) and len(ranks) > 1
+    if not isinstance(getattr(scene.node, "op", None), ast.Add | ast.Sub | ast.Mult | ast.Div):
+        return False
+    return len({aval.ndim for aval in operands_of(scene).values()}) > 1
 
 
 def operation_fixes(scene: Scene) -> Iterator[Fix]:

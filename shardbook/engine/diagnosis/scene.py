@@ -229,8 +229,8 @@ class Scene:
         def trace() -> None:
             if self._transformed:
                 self._transformed(evaluate, avals)
-            whole = [n for n, x in enumerate(read) if not unfinished.is_mapped(x)]
-            if self.mapped_axes and len(whole) < len(read):
+            if self.mapped_axes and any(map(unfinished.is_mapped, read)):
+                whole = [n for n, x in enumerate(read) if not unfinished.is_mapped(x)]
                 _on_split_rows(self.mapped_axes, evaluate, avals, whole)
             found.append(Traced(jax.make_jaxpr(evaluate)(*avals), types[-1], read))
 

@@ -11,7 +11,7 @@ from shardbook.engine.diagnosis.scene import Scene
 from shardbook.engine.interop.layouts import typed_spec
 from shardbook.engine.reflect import syntax
 from shardbook.model.layout import Spec, trimmed
-from shardbook.model.notation import spec_as_python
+from shardbook.model.notation import axes_as_python, spec_as_python
 
 _PRODUCTS = ("matmul", "dot", "einsum", "tensordot", "dot_general")
 
@@ -64,5 +64,5 @@ def only_where_summed(scene: Scene, spec: Spec) -> str:
     if not (summed and has_other_calls(scene)):
         return ""
     both = ", ".join(scene.code(x) for x, aval in operands.items() if summed in typed_spec(aval))
-    has_it = f"{summed if summed[1:] else summed[0]!r} in jax.typeof(a).sharding.spec"
+    has_it = f"{axes_as_python(summed)} in jax.typeof(a).sharding.spec"
     return f"jax.{spec_as_python(trimmed(spec))} if all({has_it} for a in ({both})) else None"

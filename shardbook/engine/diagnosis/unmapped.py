@@ -11,7 +11,7 @@ from shardbook.analysis.findings.draft import with_code
 from shardbook.engine.diagnosis.operands import leaves_of_operands
 from shardbook.engine.diagnosis.scene import Fix, Scene, solve
 from shardbook.engine.interop.aliases import Aval
-from shardbook.engine.interop.layouts import typed_spec
+from shardbook.engine.interop.layouts import partition_spec, typed_spec
 from shardbook.engine.reflect import syntax
 from shardbook.engine.trace.vmaps import mapped_arguments
 from shardbook.model.layout import axes_in, with_axes
@@ -36,10 +36,7 @@ def _without(leaves: Sequence[tuple[str, Aval]], axes: Sequence[str]) -> str:
     if not leaves[0][0]:
         return resharding(with_axes(specs[0], None, axes))
     old = tuple(sorted({entry for spec in specs for entry in spec if set(entry) & set(axes)}))
-    ends = (
-        [x if x[1:] else next(iter(x), None) for x in each]
-        for each in (old, with_axes(old, None, axes))
-    )
+    ends = map(partition_spec, (old, with_axes(old, None, axes)))
     spec = f"jax.P(*({dict(zip(*ends))}.get(x, x) for x in jax.typeof(leaf).sharding.spec))"
     return f"jax.tree.map(lambda leaf: jax.sharding.reshard(leaf, {spec}), …)"
 

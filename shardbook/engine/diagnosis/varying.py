@@ -148,9 +148,9 @@ def unlike_rule_tangent(text: str) -> str | None:
 
 def written_into_a_ref(text: str) -> str | None:
     found = re.search(r"got frozenset\((.*?)\) for the value.*frozenset\((.*?)\) for the Ref", text)
-    value, held = (
-        set(ast.literal_eval(x or "()")) for x in (found.groups() if found else ("", ""))
-    )
+    if not found:
+        return None
+    value, held = (set(ast.literal_eval(x or "()")) for x in found.groups())
     if not (axes := sorted(value - held)):
         return None
     return with_code(

@@ -138,8 +138,8 @@ class MissingSplits:
 
     def _asked_going_forward(self, site: Site, axis: str) -> list[Loss]:
         """A constraint also binds its cotangent, so only the gradient's product may repeat."""
-        runs = self._origins.program.expressions.runs
-        twins = itertools.chain(*runs(site.calls[0])) if is_transposed(site) and site.calls else ()
+        sites_of = self._origins.program.expressions.sites_of
+        twins = sites_of(site.calls[0]) if is_transposed(site) and site.calls else ()
         each = (self._behind(twin, axis) for twin in twins if not twin.backward)
         return [loss for loss in itertools.chain(*each) if loss.is_asked]
 
