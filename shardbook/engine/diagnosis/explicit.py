@@ -11,7 +11,6 @@ from types import FunctionType
 import jax
 
 from shardbook.engine.diagnosis.explicit_fixes import (
-    FOR_ONE_CALL,
     along_the_first_dimension,
     left_to_the_compiler,
     operation_fixes,
@@ -86,7 +85,7 @@ def _of_idle_axes(solved: Solved | None) -> str:
 
 def _of_other_calls(solved: Solved | None) -> str:
     """A helper that is given a layer's weights may be given another's, split the other way."""
-    is_for_all = solved and "out_sharding=" in solved.text and solved.fix.sentence != FOR_ONE_CALL
+    is_for_all = solved and "out_sharding=" in solved.text and not solved.fix.is_for_some_calls
     if not (solved and is_for_all and has_other_calls(solved.scene)):
         return ""
     caller = solved.scene.caller
@@ -98,7 +97,7 @@ def _of_other_calls(solved: Solved | None) -> str:
 
 
 def worded(solved: Solved | None, advice: str) -> str:
-    formula = solved and solved.fix.sentence != FOR_ONE_CALL and solved.scene.formula()
+    formula = solved and not solved.fix.is_for_some_calls and solved.scene.formula()
     # The rest of the formula may be refused too, as a stencil's other slices are.
     if solved and formula and not formula.after(solved.fix):
         solved = solve([formula], left_to_the_compiler) or solved

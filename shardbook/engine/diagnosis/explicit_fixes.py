@@ -27,7 +27,6 @@ from shardbook.model.layout import Spec, axes_in, with_axes
 from shardbook.model.notation import SPECS_OF, resharding, spec_as_python
 from shardbook.model.units import format_axes
 
-FOR_ONE_CALL = "Say how the result is to be split, but only in calls that sum over a split."
 _NEED_A_WHOLE_DIMENSION = dimensions.FACTORIZING | {"sort", "fft", "top_k", "cumprod", "cummax"}
 
 
@@ -223,13 +222,14 @@ def operation_fixes(scene: Scene) -> Iterator[Fix]:
         return
     is_plain = len(result.each) == 1 and not isinstance(node, ast.Subscript)
     change = Typed(syntax.whole(scene.at), result.each[0]) if is_plain else None
-    specs = {
-        FOR_ONE_CALL: change and only_where_summed(scene, change.spec),
-        "Say how the result is to be split.": result.spec,
-    }
-    for sentence, spec in specs.items():
-        for code in _with_out_sharding(scene, spec) if spec else ():
-            yield Fix(sentence, [Edit(syntax.span_of(node), code)], change=change)
+    ways = [("Say how the result is to be split.", result.spec, False)]
+    if some := change and only_where_summed(scene, change.spec):
+        sentence = "Say how the result is to be split, but only in calls that sum over a split."
+        ways.insert(0, (sentence, some, True))
+    for sentence, spec, is_for_some in ways:
+        for code in _with_out_sharding(scene, spec):
+            edits = [Edit(syntax.span_of(node), code)]
+            yield Fix(sentence, edits, change=change, is_for_some_calls=is_for_some)
     yield from unmapped
     compiled = _compiled(scene, result)
     # Resharding a layer's arguments would give up the splits that the user chose for it.

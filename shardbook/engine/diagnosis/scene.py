@@ -50,6 +50,8 @@ class Fix(NamedTuple):
     """One that the expression calls, if that is what the edits change."""
     change: Change | None = None
     """The same, if a trial can make it."""
+    is_for_some_calls: bool = False
+    """It leaves the line as it is when other layers run it."""
 
 
 class Answer(str):

@@ -13,8 +13,6 @@ from shardbook.engine.reflect import syntax
 from shardbook.model.layout import Spec, trimmed
 from shardbook.model.notation import axes_as_python, spec_as_python
 
-_PRODUCTS = ("matmul", "dot", "einsum", "tensordot", "dot_general")
-
 
 def _times_called(function: ast.expr, scene: Scene) -> int:
     is_local = syntax.names_in(function) & syntax.locals_around(scene.at)
@@ -41,7 +39,7 @@ def has_other_calls(scene: Scene) -> bool:
 
 def _is_a_product(node: ast.AST) -> TypeGuard[ast.expr]:
     is_an_operator = isinstance(getattr(node, "op", None), ast.MatMult)
-    return is_an_operator or syntax.name_called(node) in _PRODUCTS
+    return is_an_operator or syntax.name_called(node) in syntax.PRODUCTS
 
 
 def _is_one_layer(function: ast.AST) -> bool:

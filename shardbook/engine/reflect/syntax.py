@@ -19,6 +19,7 @@ from shardbook.model.source import Expression, Span
 _OPERATIONS = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript, ast.Attribute)
 _MOST_FILES = 32
 RETURN = "return"
+PRODUCTS = ("dot", "dot_general", "einsum", "inner", "matmul", "tensordot", "vdot", "vecdot")
 
 
 @lru_cache(maxsize=2**14)

@@ -36,7 +36,6 @@ _FORMS = {
 }
 # These become a function of the operand, z.
 _SOFTMAXES = {"softmax": f"jax.numpy.exp(z - {_TOTAL})", "log_softmax": f"z - {_TOTAL}"}
-_PRODUCTS = ("dot", "dot_general", "einsum", "inner", "matmul", "tensordot", "vdot", "vecdot")
 _NUMBERING = ("arange", "iota", "broadcasted_iota", "one_hot", "linspace")
 
 
@@ -130,7 +129,8 @@ def psum_around(product: Site, axes: Axes, *, is_mean: bool = False) -> list[syn
     """Nothing for a call that does more, as a layer's may add a bias."""
     node = syntax.node_of(product.calls[0]) if product.calls else None
     is_bare = isinstance(node, ast.Call) and syntax.is_call_of_jax(node)
-    if not (node and (isinstance(node, ast.BinOp) or (is_bare and called(product) in _PRODUCTS))):
+    is_bare = is_bare and called(product) in syntax.PRODUCTS
+    if not (node and (is_bare or isinstance(node, ast.BinOp))):
         return []
     return syntax.around(
         node, f"jax.lax.{'pmean' if is_mean else 'psum'}(…, {axes_as_python(axes)})"

@@ -76,6 +76,11 @@ def removed(program: Program, constraint: Site) -> Constrain | None:
     )
 
 
+def served_by(program: Program, change: Constrain) -> list[Site]:
+    """A call may constrain several arrays: a pytree's leaves, or one in each layer."""
+    return [site for site in program.expressions.sites_of(change.at) if not site.backward]
+
+
 def out_sharding_of(program: Program, site: Site, variable: Var) -> Expression | None:
     """The argument that gives the variable its type, in a call that is not handed that spec."""
     for at, _, value in program.expressions.giving(site):

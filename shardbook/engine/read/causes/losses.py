@@ -58,7 +58,7 @@ class Restoring(NamedTuple):
         """A call whose arrays need different specs can only be taken out."""
         program = self.origins.program
         if own := constraints.respecified(program, loss.site):
-            sites = (x for x in program.expressions.sites_of(own.at) if not x.backward)
+            sites = constraints.served_by(program, own)
             if len({self._spec(loss, x.equation.outvars[0]) for x in sites} - {None}) < 2:
                 return None
         return constraints.removed(program, loss.site)

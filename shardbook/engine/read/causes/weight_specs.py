@@ -97,14 +97,13 @@ class WeightSpecs:
         return splitting(one, self._mesh) == splitting(other, self._mesh)
 
     def _change(self, site: Site, wanted: dict[Site, Spec]) -> Constrain | None:
-        """A call whose arrays need different specs can only be taken out."""
+        """None for a call whose arrays need different specs."""
         program, is_typed = self._program, site.primitive == internals.RESHARD
         change = constraints.rewritten(program, site, _array(site), wanted[site], is_typed=is_typed)
-        if isinstance(change, Constrain):
-            served = (x for x in program.expressions.sites_of(change.at) if not x.backward)
-            if {wanted.get(x) for x in served} == {wanted[site]}:
-                return change
-        return constraints.removed(program, site)
+        if not isinstance(change, Constrain):
+            return None
+        specs = set(map(wanted.get, constraints.served_by(program, change)))
+        return change if specs == {wanted[site]} else None
 
     def read(self) -> Iterator[WeightConflict]:
         known = {site: stored for site in self._sites if (stored := self._stored(site))}
@@ -122,10 +121,8 @@ class WeightSpecs:
         (leaf, better, is_an_update), asked = known[strays[0]], lines[0].spec
         moved = (x for x in self._mesh.axes if dim_with(asked, [x]) != dim_with(better, [x]))
         swapped = (axis for old, new in zip(asked, better) if old != new for axis in old)
-        ways = (
-            [self._change(site, wanted) for site in strays],
-            [constraints.removed(self._program, site) for site in strays],
-        )
+        removals = [constraints.removed(self._program, site) for site in strays]
+        ways = [self._change(site, wanted) or x for site, x in zip(strays, removals)], removals
         remedies = (tuple(dict.fromkeys(filter(None, changes))) for changes in ways)
         yield WeightConflict(
             lines[0].name,
