@@ -17,6 +17,7 @@ LONG_FILES = {
     "test_memory.py",
     "test_rearranged.py",
     "test_rules.py",
+    "test_same_values.py",
     "test_search.py",
     "test_searching.py",
     "test_simulations.py",

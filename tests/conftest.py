@@ -9,6 +9,8 @@ from IPython.core.interactiveshell import InteractiveShell
 from support import Notebook
 
 import shardbook
+import shardbook.engine.search.searching  # Before contained_faults: a trial may fail.
+import shardbook.engine.trials.fixes
 from shardbook.api import session
 from shardbook.model import omissions
 

@@ -167,6 +167,8 @@ class StandIn:
     """Unless they are the call's own."""
     proviso: str = ""
     """What must hold, for the results to stay the same."""
+    instead_of: str = ""
+    """The function of JAX's that the call names. A ``partial`` of that name would not do."""
 
 
 @dataclass(frozen=True)

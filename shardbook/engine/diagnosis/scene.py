@@ -136,8 +136,7 @@ class Scene:
         return syntax.code_of(self.at.filename, node, edits)
 
     def as_operand(self, node: ast.expr) -> str:
-        is_bare = isinstance(node, ast.Name | ast.Attribute | ast.Subscript | ast.Call)
-        return self.code(node) if is_bare else f"({self.code(node)})"
+        return syntax.as_operand(node, self.code(node))
 
     def name_of(self, function: ast.AST | None) -> str:
         """Without its module. One of JAX's has its own name, whatever it was imported as."""

@@ -272,6 +272,18 @@ def argument(call: ast.Call, place: int, keyword: str = "") -> ast.expr | None:
     return given[place] if place < len(given) else next(named, None)
 
 
+def unpacks(call: ast.Call) -> bool:
+    """With ``*`` or ``**``, which hide what it is passed."""
+    is_starred = any(isinstance(node, ast.Starred) for node in call.args)
+    return is_starred or any(keyword.arg is None for keyword in call.keywords)
+
+
+def as_operand(node: ast.expr, code: str) -> str:
+    """The node's code, fit to be followed by an index or an attribute."""
+    is_bare = isinstance(node, ast.Name | ast.Attribute | ast.Subscript | ast.Call)
+    return code if is_bare else f"({code})"
+
+
 class Edit(NamedTuple):
     span: Span
     text: str

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 import importlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax.sharding import Mesh
@@ -34,6 +35,16 @@ _fetchers: list[Callable[[int], Callable[..., Any]]] = []
 """The last gives the edited code its transformations: it may know JAX by any name, or none."""
 
 
+def _standing_in(change: StandIn, mesh: Mesh | None, called: object) -> Callable[..., Any]:
+    name, module = change.instead_of, str(getattr(called, "__module__", ""))
+    is_jaxs = module.partition(".")[0] == "jax" and vars(sys.modules[module]).get(name) is called
+    if name and not is_jaxs:
+        raise ValueError(f"On {change.at.source.where}, {name} is not JAX's own function.")
+    scope: dict[str, Any] = {"jax": jax, "mesh": mesh}
+    exec(change.definition.format(mesh="mesh=mesh, "), scope)
+    return cast(Callable[..., Any], eval(change.function, scope))
+
+
 def transformation(change: Wrap, mesh: Mesh | None) -> Callable[..., Any]:
     if isinstance(change, Checkpoint):
         return importlib.import_module("flax.linen").remat if change.linen else jax.checkpoint
@@ -51,9 +62,7 @@ def transformation(change: Wrap, mesh: Mesh | None) -> Callable[..., Any]:
     if isinstance(change, Assign):
         return lambda value: value
     if isinstance(change, StandIn):
-        scope: dict[str, Any] = {"jax": jax, "mesh": mesh}
-        exec(change.definition.format(mesh="mesh=mesh, "), scope)
-        return lambda _: eval(change.function, scope)
+        return partial(_standing_in, change, mesh)
     ins, outs = tuple(map(partition_spec, change.arguments)), partition_spec(change.results)
     return partial(
         jax.shard_map,
@@ -96,7 +105,7 @@ class _Wrapping(ast.NodeTransformer):
         self._wraps = {span: (number, names) for number, (span, names) in places}
         kept = (x.keeps_name for x in changes.values() if isinstance(x, Checkpoint))
         self._names = {at.span: name for at, name in filter(None, kept)}
-        self._arguments = {n: x.arguments for n, x in changes.items() if isinstance(x, StandIn)}
+        self._stand_ins = {n: x for n, x in changes.items() if isinstance(x, StandIn)}
         blocks = [x for x in changes.values() if isinstance(x, PerBlock)]
         self._declared = dict(change.declared for change in blocks if change.declared)
         self._passed = {span: name for change in blocks for name, span in change.passed}
@@ -141,10 +150,11 @@ class _Wrapping(ast.NodeTransformer):
             return node
         number, names = self._wraps[span]
         fetch = f"__import__('sys').modules[{__name__!r}]._fetchers[-1]({number})"
-        if arguments := self._arguments.get(number):
+        if (other := self._stand_ins.get(number)) and other.arguments:
             # The user's code may know JAX by any name, or none.
-            arguments = arguments.replace("jax.numpy.s_", "__import__('numpy').s_")
-            return parsed(f"{fetch}(None)({arguments})")
+            arguments = other.arguments.replace("jax.numpy.s_", "__import__('numpy').s_")
+            called = ast.unparse(vars(node)["func"]) if other.instead_of else None
+            return parsed(f"{fetch}({called})({arguments})")
         if number in self._typed:
             return _typed(parsed(f"{fetch}()()"), node)
         listed = ", ".join(names or ())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -23,6 +24,7 @@ from shardbook.model.notation import variable_of
 from shardbook.model.source import Expression, Span
 
 _TOLD_THEIR_RESULT = ("pure_callback", "io_callback", "ffi_call")
+_LIKE_AN_ARRAY = re.compile(r"\w+|[\w.]*ShapeDtypeStruct\(\w+\.shape, [^()]*\)")
 _STEPPING = {"scan", "dynamic_slice", "dynamic_update_slice", "gather", "scatter", "scatter-add"}
 _NOT_SCALED = ("pallas_call", internals.SOLVE, "linear_solve")
 """Their parameters have shapes that only a new trace can change."""
@@ -79,7 +81,8 @@ def _are_its_arguments(
     origins: Origins, call: ast.Call, run: Run, split: Mapping[Var, Spec]
 ) -> bool:
     """Whether it is passed these alone, split alike, and closes over any other array."""
-    if call.keywords or len(call.args) != len(split) or len(set(split.values())) != 1:
+    is_plain = not (call.keywords or syntax.unpacks(call))
+    if not is_plain or len(call.args) != len(split) or len(set(split.values())) != 1:
         return False
     others = [v for v in origins.program.expressions.operands(run) if v not in split]
     names = {origins.name_of(run[0], variable) for variable in others}
@@ -173,7 +176,12 @@ def under_shard_map(
         is_unsure |= bool(origins.mesh.explicit and closed_over)
         own = names if is_read_twice else ()
         return PerBlock(at, tuple(specs), tuple(split.values()), own, spec, retypes=is_unsure)
-    parts = {v: span for v in split if at and (span := _written_in(origins, call, v))}
+    written = {v: span for v in operands if at and (span := _written_in(origins, call, v))}
+    # What is computed from a split array must still be computed from all of it.
+    blocks = {origins.name_of(run[0], v) for v in split if v not in written}
+    nodes = {syntax.span_of(x): x for x in ast.walk(call) if written and isinstance(x, ast.expr)}
+    parts = {v: x for v, x in written.items() if v in split or blocks & syntax.names_in(nodes[x])}
+    split |= {v: () for v in parts if v not in split}
     unused = (x for n in itertools.count() if (x := f"block{n or ''}") not in syntax.names_in(call))
     passed = dict(zip(parts, unused))
     named = {passed.get(v) or origins.name_of(run[0], v): its for v, its in split.items()}
@@ -214,15 +222,17 @@ def _of_vmap(origins: Origins, at: Expression, axes: tuple[str, ...]) -> PerBloc
 def _as_written(origins: Origins, change: PerBlock, run: Run, call: ast.Call) -> PerBlock | None:
     """A trial scales the equations down, but shapes in the code must then be a block's too."""
     own = [x for x in run if x.primitive in _TOLD_THEIR_RESULT and x.calls[0] == change.at]
-    told = (call.func if isinstance(call.func, ast.Call) else call).args[1:2]
+    declaring = call.func if isinstance(call.func, ast.Call) else call
+    told = declaring.args[1:2] if syntax.name_called(declaring) in _TOLD_THEIR_RESULT else []
     if not own:
         reads_a_shape = change.passed and any(
             getattr(x, "attr", "") == "shape" for x in ast.walk(call)
         )
         return replace(change, retypes=change.retypes or bool(reads_a_shape))
     names = change.names or tuple(map(ast.unparse, call.args))
-    if syntax.names_in(*told) & set(change.names):
-        return change
+    if syntax.names_in(*told or [call]) & set(change.names):
+        is_plain = told and _LIKE_AN_ARRAY.fullmatch(ast.unparse(told[0]))
+        return replace(change, retypes=change.retypes or not is_plain)
     spec_of, arrays = _specs_in(origins, run), filter(jaxprs.is_variable, own[0].equation.invars)
     split = (v for v in arrays if axes_in(spec_of(v)))
     result, operand = own[0].equation.outvars, next(split, None)

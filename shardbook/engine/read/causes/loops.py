@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
+import numpy as np
+
 from shardbook.engine.interop import internals, jaxprs
-from shardbook.engine.interop.aliases import Jaxpr, Var
+from shardbook.engine.interop.aliases import Equation, Jaxpr, Var
 from shardbook.engine.interop.dimensions import shape_of
 from shardbook.engine.read.causes import constraints
 from shardbook.engine.read.causes.origins import Origins
@@ -45,6 +48,43 @@ def gathered_before(origins: Origins, array: Var, axes: tuple[str, ...]) -> Chan
             origin = origins.all[number]
             return Respec("input", origin.name, with_axes(origin.spec, None, axes))
     return None
+
+
+def _other_operand(equation: Equation, primitive: str, number: int) -> Var | None:
+    pairs = itertools.permutations(equation.invars) if equation.primitive.name == primitive else ()
+    return next((x for x, y in pairs if not jaxprs.is_variable(y) and y.val == number), None)
+
+
+def _counts_steps(program: Program, loop: Site, variable: Var) -> bool:
+    (body,), (first, count) = jaxprs.bodies(loop.equation), internals.scan_arity(loop.equation)
+    place = next((n for n, own in enumerate(body.invars) if own is variable), -1)
+    if place < first:
+        return False
+    given = loop.equation.invars[place]
+    if place >= first + count:
+        maker, steps = program.sites.maker(given), np.arange(loop.equation.params["length"])
+        is_known = jaxprs.is_variable(given) and given in program.constants
+        values = program.constants[given] if is_known else getattr(given, "val", ())
+        return maker.primitive == "iota" if maker else np.array_equal(values, steps)
+    step = program.sites.maker(body.outvars[place - first])
+    is_from_zero = getattr(given, "val", None) == 0 and not loop.equation.params["reverse"]
+    return bool(is_from_zero and step and _other_operand(step.equation, "add", 1) is variable)
+
+
+def slices_in_order(program: Program, loop: Site, slicer: Site) -> bool:
+    """Whether a ``dynamic_slice`` in a scan takes the first rows, then the next, and so on."""
+    start, rows = slicer.equation.invars[1], slicer.equation.params["slice_sizes"][0]
+    while maker := program.sites.maker(start):
+        operands = maker.equation.invars
+        if maker.primitive == "convert_element_type":
+            start = operands[0]
+        elif maker.primitive == "select_n" and maker.calls[:1] == slicer.calls[:1]:
+            start = operands[1]  # JAX lets an index be negative.
+        elif (factor := _other_operand(maker.equation, "mul", rows)) is not None:
+            start, rows = factor, 1
+        else:
+            return False
+    return rows == 1 and _counts_steps(program, loop, start)
 
 
 def _is_only_a_term(body: Jaxpr, given: Var, terms: Sequence[Var]) -> bool:

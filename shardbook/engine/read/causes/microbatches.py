@@ -11,6 +11,7 @@ from shardbook.engine.interop import dimensions, internals, jaxprs
 from shardbook.engine.interop.aliases import Equation, Jaxpr, Var
 from shardbook.engine.interop.dimensions import Marks, marked, shape_of
 from shardbook.engine.read.causes.blockwise import consumes_marks
+from shardbook.engine.read.causes.loops import slices_in_order
 from shardbook.engine.read.causes.operations import LOOKUPS, SUMMING
 from shardbook.engine.read.causes.origins import Origins
 from shardbook.engine.read.communication import Cause
@@ -165,7 +166,9 @@ class Microbatches:
     def _may_regroup(self, loop: Site, parts: Mapping[int, _Part], steps: int, rows: int) -> bool:
         """Rows may meet only in sums, and no result may keep their order."""
         (body,), equation = jaxprs.bodies(loop.equation), loop.equation
-        if self._has_others(loop, parts, steps, rows):
+        slicers = (part.slicer for part in parts.values() if part.slicer)
+        is_in_order = all(slices_in_order(self._program, loop, slicer) for slicer in slicers)
+        if not is_in_order or self._has_others(loop, parts, steps, rows):
             return False
         scanned = (body.invars[place] for place, part in parts.items() if not part.slicer)
         known = {variable: marked(variable, 0) for variable in scanned}

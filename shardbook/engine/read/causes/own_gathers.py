@@ -37,8 +37,7 @@ def _cast_first(site: Site, dtype: str) -> StandIn | None:
     if not ast.unparse(call.func).endswith("lax.all_gather"):
         return None
     array, *rest = map(ast.unparse, [*call.args, *call.keywords])
-    is_whole = isinstance(call.args[0], ast.Name | ast.Attribute | ast.Subscript | ast.Call)
-    arguments = ", ".join([f"{array if is_whole else f'({array})'}.astype({dtype!r})", *rest])
+    arguments = ", ".join([f"{syntax.as_operand(call.args[0], array)}.astype({dtype!r})", *rest])
     return StandIn(syntax.whole(site.calls[0]), "jax.lax.all_gather", "", arguments)
 
 

@@ -20,13 +20,15 @@ from shardbook.model.source import Expression
 
 _INDEXING = "gather|scatter"
 _NUMBER = r"-?(\d[\d.e+-]*|True|False|j?np\.inf)"
-_ARANGE = r"\w[\w.]*\.arange\([^,]*\)"
 
 
 def _counts_rows(origins: Origins, run: Run, index: ast.expr) -> bool:
     code, program = ast.unparse(index).removesuffix("[:, None]"), origins.program
+    match ast.parse(code, mode="eval").body:
+        case ast.Call(ast.Attribute(attr="arange"), [length], keywords):
+            return not isinstance(length, ast.Starred) and all(x.arg == "dtype" for x in keywords)
     if not code.isidentifier():
-        return bool(re.fullmatch(_ARANGE, code))
+        return False
     for variable in program.expressions.operands(run):
         maker, name = program.sites.producer.get(variable), origins.name_of(run[0], variable)
         if maker and maker.primitive == "broadcast_in_dim":
@@ -51,7 +53,7 @@ def _has_a_row_each(origins: Origins, run: Run, site: Site, rank: int, *, is_giv
     return len(picked) == rank and picked[0] == shape_of(array)[0] and picked in indices
 
 
-def _by_vmap(origins: Origins, at: Expression, run: Run, site: Site) -> StandIn | None:
+def _by_vmap(origins: Origins, at: Expression, runs: list[Run], site: Site) -> StandIn | None:
     """For ``a[arange(n), i]`` and ``a.at[arange(n), i].set(v)``, with any slices among them."""
     match syntax.node_of(at):
         case ast.Subscript(array, ast.Tuple([rows, *rest])):
@@ -71,9 +73,11 @@ def _by_vmap(origins: Origins, at: Expression, run: Run, site: Site) -> StandIn 
     rank = 1 + ast.unparse(rows).endswith("[:, None]")
     if len(indices) != 1 or has_names or (rank > 1 and rest[0] not in indices):
         return None
-    if not _counts_rows(origins, run, rows):
+    # A helper may be given other numbers on another call.
+    forward = [run for run in runs if not run[0].backward] or runs[:1]
+    if not all(_counts_rows(origins, run, rows) for run in forward):
         return None
-    if not _has_a_row_each(origins, run, site, rank, is_given=bool(values)):
+    if not _has_a_row_each(origins, runs[0], site, rank, is_given=bool(values)):
         return None
     inner = ", ".join("at" if index in indices else ast.unparse(index) for index in rest)
     given = ", ".join(syntax.code_of(at.filename, node) for node in (array, *indices, *values))
@@ -93,7 +97,7 @@ def by_row_numbers(origins: Origins, at: Expression) -> Crossing | None:
         return None
     array, index = site.equation.invars[:2]
     axes = origins.inherited(array)[0] or origins.inherited(index)[0]
-    if not (axes and (change := _by_vmap(origins, at, runs[0], site))):
+    if not (axes and (change := _by_vmap(origins, at, runs, site))):
         return None
     name, shape = origins.name_of(site, array), shape_of(array)
     return Crossing(

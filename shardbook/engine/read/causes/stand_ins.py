@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from shardbook.engine.interop import internals, jaxprs
@@ -46,7 +46,9 @@ def resize_by_repeat(image, shape, *_, **options):
 
 _WINDOW = """\
 def set_by_mask(x, index, new):
-    index = (*jax.numpy.index_exp[index], *[slice(None)] * x.ndim)[: x.ndim]
+    parts = (*jax.numpy.index_exp[index], ...)
+    first, last = parts[: parts.index(...)], parts[parts.index(...) + 1 : -1]
+    index = (*first, *[slice(None)] * (x.ndim - len(first + last)), *last)
     picks = [range(n)[part] for n, part in zip(x.shape, index)]
     spans = [each if isinstance(each, range) else range(each, each + 1) for each in picks]
     margins = [(span.start, n - span.stop) for n, span in zip(x.shape, spans)]
@@ -69,7 +71,8 @@ def masked_write(origins: Origins, site: Site) -> Iterator[StandIn]:
         ):
             x, new = (syntax.code_of(at.filename, node) for node in (array, value))
             place = syntax.code_of(at.filename, index)
-            new = f"{x}[{place}] + ({new})" if how == "add" else new
+            if how == "add":
+                new = f"{syntax.as_operand(array, x)}[{place}] + ({new})"
             arguments = f"{x}, jax.numpy.s_[{place}], {new}"
             yield StandIn(syntax.whole(at), "set_by_mask", _WINDOW, arguments)
 
@@ -94,29 +97,47 @@ def _one_way_fft(origins: Origins, call: Call) -> StandIn | None:
     return StandIn(call.at, f"{call.name}_of_blocks", code) if code else None
 
 
-def _repeated(site: Site, call: Call) -> StandIn | None:
+def _repeated(origins: Origins, site: Site, call: Call) -> StandIn | None:
     """For the nearest neighbour, a whole number of times."""
     pairs = zip(shape_of(call.operand), shape_of(site.equation.outvars[0]))
-    is_nearest = among(site.equation, ["gather"]) and not has_product(site.equation)
+    others = (x.equation for x in origins.program.expressions.sites_of(call.at))
+    is_nearest = among(site.equation, ["gather"]) and not any(map(has_product, others))
     is_whole = not any(new % old for old, new in pairs)
     return StandIn(call.at, "resize_by_repeat", _REPEAT) if is_nearest and is_whole else None
 
 
+def _sparing(origins: Origins, site: Site, call: Call) -> StandIn | None:
+    if call.name in selections.SIGNS:
+        return selections.top_k(origins, site, call)
+    if call.name in ("sort", "argsort"):
+        return selections.sorted_end(origins, site, call)
+    if call.name == "resize":
+        return _repeated(origins, site, call)
+    if _FFT.fullmatch(call.name):
+        return _one_way_fft(origins, call)
+    return tall.factorization(origins, site, call)
+
+
+def _for_every_run(
+    origins: Origins,
+    site: Site,
+    call: Call | None,
+    find: Callable[[Origins, Site, Call], StandIn | None],
+) -> Iterator[StandIn]:
+    """A helper may make the same call with another axis or method."""
+    if not (call and (found := find(origins, site, call))):
+        return
+    operation = internals.operation_name(site.equation)
+    forward = (x for x in origins.program.expressions.sites_of(call.at) if not x.backward)
+    alike = (x for x in forward if internals.operation_name(x.equation) == operation)
+    if all(find(origins, x, call) == found for x in alike):
+        instead_of = "" if call.method_of else call.name
+        yield _named_apart(origins, site, replace(found, instead_of=instead_of))
+
+
 def stand_ins(origins: Origins, site: Site, given: Spec | None = None) -> Iterator[StandIn]:
     """Those that send no more than another split of the input would."""
-    if not (call := own_call(origins, site, given)):
-        return
-    if call.name in selections.SIGNS:
-        found = selections.top_k(origins, site, call)
-    elif call.name in ("sort", "argsort"):
-        found = selections.sorted_end(origins, site, call)
-    elif call.name == "resize":
-        found = _repeated(site, call)
-    elif _FFT.fullmatch(call.name):
-        found = _one_way_fft(origins, call)
-    else:
-        found = tall.factorization(origins, site, call)
-    yield from [_named_apart(origins, site, found)] if found else ()
+    return _for_every_run(origins, site, own_call(origins, site, given), _sparing)
 
 
 def stand_ins_after(origins: Origins, placing: Site, whole: Var, spec: Spec) -> Iterator[StandIn]:
@@ -140,6 +161,8 @@ def _running(origins: Origins, site: Site, call: Call) -> StandIn | None:
 
 
 def _any_fft(origins: Origins, site: Site, call: Call) -> StandIn | None:
+    if syntax.unpacks(call.node):
+        return None
     shape = shape_of(call.operand)
     given = [*call.node.args[2:3], *(x.value for x in call.node.keywords if x.arg == "axes")]
     try:
@@ -156,11 +179,12 @@ def _any_fft(origins: Origins, site: Site, call: Call) -> StandIn | None:
     return StandIn(call.at, f"{call.name}_of_blocks", definition) if definition else None
 
 
+def _exchanging(origins: Origins, site: Site, call: Call) -> StandIn | None:
+    if call.name in _JOINS:
+        return _running(origins, site, call)
+    return _any_fft(origins, site, call) if _FFT.fullmatch(call.name) else None
+
+
 def last_resorts(origins: Origins, site: Site) -> Iterator[StandIn]:
     """Those that keep the split as it is, and pay for that with an exchange."""
-    call, found = own_call(origins, site), None
-    if call and call.name in _JOINS:
-        found = _running(origins, site, call)
-    elif call and _FFT.fullmatch(call.name):
-        found = _any_fft(origins, site, call)
-    yield from [_named_apart(origins, site, found)] if found else ()
+    return _for_every_run(origins, site, own_call(origins, site), _exchanging)

@@ -29,7 +29,7 @@ def scan_per_device(f, init, xs, *more, **options):
     return jax.tree.map(mean, each)"""
 _PROVISO = "all that it adds up or returns is a mean over a step's rows"
 # Marks. In the backward pass, a dimension comes from the reduction that removed it.
-_ROWS, _FROM_A_MEAN, _FROM_A_SUM = 1, 2, 4
+_ROWS, _FROM_A_MEAN, _FROM_A_SUM, _BROADCAST, _BY_PLACE = 1, 2, 4, 8, 16
 _FROM = {"mean": _FROM_A_MEAN, "sum": _FROM_A_SUM}
 
 
@@ -43,6 +43,11 @@ def _rows_in(each: list[Marks]) -> list[Marks]:
     return [tuple(mask & _ROWS for mask in marks) for marks in each]
 
 
+def _with_places(variable: Var, marks: Marks) -> Marks:
+    """Along any other dimension, values may depend on their place, as a ``linspace``'s do."""
+    return tuple(mask or _BY_PLACE * (size > 1) for mask, size in zip(marks, shape_of(variable)))
+
+
 class _Rows:
     """Follows a step's rows. They may meet only in means, which the loop only collects."""
 
@@ -50,7 +55,8 @@ class _Rows:
         self._origins, self._loop, self._count = origins, loop, count
         (body,), self._are_apart, self._is_inside_a_sum = jaxprs.bodies(loop.equation), True, False
         first = sum(internals.scan_arity(loop.equation))
-        given = [marked(x, 0) if n >= first else () for n, x in enumerate(body.invars)]
+        given = [marked(x, 0 if n >= first else -1) for n, x in enumerate(body.invars)]
+        given = list(map(_with_places, body.invars, given))
         results = dimensions.follow(body, given, self._visit)
         are_returned = union(map(union, results)) & _ROWS or self._has_their_number(body.outvars)
         self.are_only_averaged = self._are_apart and not are_returned
@@ -82,14 +88,16 @@ class _Rows:
 
     def _visit(self, equation: Equation, operands: list[Marks], results: list[Marks]) -> None:
         site = self._origins.site_of.get(id(equation))
-        if site and site.primitive == "broadcast_in_dim" and is_transposed(site):
-            new = next((x for name, x in _FROM.items() if _is_in(name, equation)), 0)
+        if equation.primitive.name == "broadcast_in_dim":
+            kinds = _FROM.items() if site and is_transposed(site) else ()
+            new = next((x for name, x in kinds if _is_in(name, equation)), _BROADCAST)
             old = equation.params["broadcast_dimensions"]
             results[0] = tuple(x if dim in old else new for dim, x in enumerate(results[0]))
-        rows = _rows_in(results)
-        is_summed = any(x & _ROWS and x & _FROM_A_SUM for marks in results for x in marks)
+        results[:] = map(_with_places, equation.outvars, results)
+        rows, masks = _rows_in(results), itertools.chain(*results)
+        is_no_mean = any(x & _ROWS and x & (_FROM_A_SUM | _BY_PLACE) for x in masks)
         is_paired = any(sum(marks) > 1 for marks in rows)
-        if is_summed or is_paired or self._depends_on_their_number(equation, rows):
+        if is_no_mean or is_paired or self._depends_on_their_number(equation, rows):
             self._are_apart = False
         # The equations inside one of JAX's functions come before its site.
         self._is_inside_a_sum |= consumes_marks(equation, _rows_in(operands), rows)
@@ -115,4 +123,4 @@ def mean_afterwards(origins: Origins, loop: Site, axes: tuple[str, ...]) -> tupl
     if not (is_split and _Rows(origins, loop, count).are_only_averaged):
         return ()
     definition = _DEFINITION.replace("{count}", str(origins.mesh.size(axes)))
-    return ((StandIn(at, "scan_per_device", definition, proviso=_PROVISO),),)
+    return ((StandIn(at, "scan_per_device", definition, proviso=_PROVISO, instead_of="scan"),),)

@@ -33,7 +33,8 @@ def drawn_in_blocks(at: Expression, call: ast.Call, spec: Spec) -> StandIn:
     """Resharded afterwards, a draw would still be made whole."""
     others = (x for x in call.keywords if x.arg != "out_sharding")
     given = [*map(ast.unparse, [*call.args, *others]), f"out_sharding={spelled(spec)}"]
-    return StandIn(syntax.whole(at), f"jax.random.{syntax.name_called(call)}", "", ", ".join(given))
+    name = syntax.name_called(call)
+    return StandIn(syntax.whole(at), f"jax.random.{name}", "", ", ".join(given), instead_of=name)
 
 
 def _keeps_elements_apart(equation: Equation) -> bool:
