@@ -74,10 +74,11 @@ def _with_offsets_applied(facts: Facts, name: str) -> Facts:
     return facts - free | {_Offset(x.place, site) for x in free for site in numberings}
 
 
-def _terms(site: Site) -> float:
-    """How many a plain sum adds up."""
-    operands, results = site.equation.invars, site.equation.outvars
-    return operands[0].aval.size / max(results[0].aval.size, 1) if operands else 0
+def _is_its_mean(total: Site, division: Equation, count: float) -> bool:
+    """Of a plain sum. After a further sum, the count may be that one's."""
+    operands, size = total.equation.invars, max(total.equation.outvars[0].aval.size, 1)
+    is_as_it_was = operands and division.invars[0].aval.size >= size
+    return bool(is_as_it_was and operands[0].aval.size == count * size)
 
 
 def _with_its_offset(seen: LocalStep, index: Site) -> LocalStep:
@@ -100,6 +101,8 @@ class LocalSteps(Blocks):
         """Not every device may get there, so a collective could leave the others waiting."""
         self._means: set[Site] = set()
         """Sums that are divided by the block's own count."""
+        self._counts: set[_Local] = set()
+        """On its own, as of a device's tokens for each expert, one is meant for the block."""
         self._offsets: dict[Site, Site] = {}
         """For a numbering, the ``axis_index`` of another axis that shifts it."""
         self._first: dict[object, _Local] = {}
@@ -155,7 +158,7 @@ class LocalSteps(Blocks):
             combined = {x for x in statistics if over.intersection(x.axes)}
             self._excused |= combined
             if scope.site.is_psum and not scope.site.backward:
-                self._added_up(scope.site, combined)
+                self._added_up(scope.site, combined - self._counts)
             shares = {x.of for x in facts if isinstance(x, _Shares) and over & {*x.of.axes}}
             if shares and self.is_averaged(scope.site, equation.outvars[0]):
                 self._excused |= shares
@@ -187,7 +190,7 @@ class LocalSteps(Blocks):
             self._excused |= statistics
             return facts - statistics
         if name == "div" and (count := self.magnitude_of(equation.invars[1])):
-            self._means |= {x.site for x in statistics if _terms(x.site) == count}
+            self._means |= {x.site for x in statistics if _is_its_mean(x.site, equation, count)}
         if name in dimensions.BY_ELEMENT and len(operands) > 1:
             ended = self._applied(site, equation, operands)
             totals = (x for x in _statistics(ended) if whole_forms.described(x.site) == "sum")
@@ -204,8 +207,6 @@ class LocalSteps(Blocks):
                     self._used.setdefault(local._replace(cause="combined"), total)
 
     def _statistic(self, site: Site, equation: Equation, operands: Sequence[Facts]) -> Facts:
-        if not jnp.issubdtype(equation.invars[0].aval.dtype, jnp.inexact):
-            return NOTHING  # Counts, as of a device's tokens for each expert, are its own.
         parts = [axis for _, axes in parts_of(equation, operands) for axis in axes]
         reduced = reduced_axes(equation, operands)
         axes = tuple(x for x in self._shape if x in reduced and x in parts)
@@ -218,6 +219,9 @@ class LocalSteps(Blocks):
         local = _Local("pairs" if is_paired else "statistic", site, axes)
         # One for all the leaves or layers that a line goes through.
         key = site.stack, *site.calls[:1], local.cause, axes
+        if not jnp.issubdtype(equation.invars[0].aval.dtype, jnp.inexact):
+            self._counts.add(local := self._first.setdefault((key, int), local))
+            return frozenset([local])
         return frozenset([self._first.setdefault(key, local)])
 
     def _multiplied(self, site: Site, equation: Equation, operands: Sequence[Facts]) -> None:
@@ -262,7 +266,8 @@ class LocalSteps(Blocks):
         for dim, axes in set(parts_of(equation, operands)):
             is_one_run = any(Along(axes, dim) in facts for facts in operands)
             for facts in (x for x in operands if splits_in(x).get(dim) != axes):
-                for local in (x for x in _statistics(facts) if {*axes} & {*x.axes}):
+                met = {x for x in _statistics(facts) if {*axes} & {*x.axes}}
+                for local in met if met - self._counts else ():
                     self._used.setdefault(local, site)
                     ended.add(local)
                 for fact in (x for x in facts if isinstance(x, Along) and x.dim == dim):

@@ -19,7 +19,7 @@ from shardbook.model.source import Expression
 
 _SPREAD = "({mean} - jax.lax.pmean({mean}, {axes})) ** 2, {axes})"
 _TOTAL = (
-    "jax.nn.logsumexp(jax.lax.all_gather(jax.nn.logsumexp(z, {dim}, keepdims=True), {axes}), 0)"
+    "jax.nn.logsumexp(jax.lax.all_gather(jax.nn.logsumexp({z}, {dim}, keepdims=True), {axes}), 0)"
 )
 _OFFSET = "jax.lax.axis_index({axes}) * {length}"
 # The call itself goes at the dots.
@@ -35,7 +35,7 @@ _FORMS = {
     **dict.fromkeys(("arange", "iota", "broadcasted_iota"), f"(… + {_OFFSET})"),
 }
 # These become a function of the operand, z.
-_SOFTMAXES = {"softmax": f"jax.numpy.exp(z - {_TOTAL})", "log_softmax": f"z - {_TOTAL}"}
+_SOFTMAXES = {"softmax": f"jax.numpy.exp({{z}} - {_TOTAL})", "log_softmax": f"{{z}} - {_TOTAL}"}
 _NUMBERING = ("arange", "iota", "broadcasted_iota", "one_hot", "linspace")
 
 
@@ -66,7 +66,8 @@ def numbers_positions(site: Site) -> bool:
 def _is_plain(call: ast.Call, name: str) -> bool:
     """With no argument, such as ``ord`` or ``where``, that its form would get wrong."""
     is_method = isinstance(call.func, ast.Attribute) and not syntax.is_call_of_jax(call)
-    if not (syntax.is_call_of_jax(call) or (is_method and hasattr(jax.Array, name))):
+    is_jaxs = syntax.is_call_of_jax(call) or (is_method and hasattr(jax.Array, name))
+    if not is_jaxs or syntax.unpacks(call):
         return False
     most = {"norm": 1, "arange": 1, "broadcasted_iota": 3}.get(name, 1 if is_method else 2)
     keywords = {keyword.arg for keyword in call.keywords}
@@ -97,7 +98,8 @@ def edits_of(site: Site, axes: Axes, is_mean: bool) -> list[syntax.Edit]:
         return []
     if name in _SOFTMAXES:
         dim = ", ".join(map(ast.unparse, [*call.args[1:], *call.keywords])) or "-1"
-        opening = f"(lambda z: {_SOFTMAXES[name].format(dim=dim, **fields)})("
+        z = syntax.unlike("z", syntax.names_in(*call.args[1:], *call.keywords))
+        opening = f"(lambda {z}: {_SOFTMAXES[name].format(z=z, dim=dim, **fields)})("
         outer, inner = syntax.span_of(call), syntax.span_of(call.args[0])
         return [
             syntax.Edit(outer[:2] + inner[:2], opening),
@@ -106,6 +108,8 @@ def edits_of(site: Site, axes: Axes, is_mean: bool) -> list[syntax.Edit]:
     form = _FORMS["mean" if is_mean and name == "sum" else name]
     if not site.is_differentiated:
         form = form.replace("jax.lax.stop_gradient(…)", "…")
+    if any(x.aval.dtype.kind == "c" for x in site.equation.invars[:1]):
+        form = form.replace("({mean} -", "abs({mean} -")
     given = ", ".join(map(ast.unparse, [*call.args, *call.keywords]))
     inner_calls = (x for x in ast.walk(call) if isinstance(x, ast.Call) and x is not call)
     if "{mean}" in form and not all(map(syntax.is_call_of_jax, inner_calls)):

@@ -40,6 +40,10 @@ def findings_of(nb, line, function="f"):
         ("x + jnp.eye(32)[lax.iota(int, len(x)), 5:6]", "each of the 2 blocks"),
         ("x * lax.broadcasted_iota(float, x.shape, 1)", "broadcasted_iota on line 4"),
         ("x * jax.nn.one_hot(4 + 7, x.shape[1])", "one_hot on line 4"),
+        ("x - (x * (x > 0)).sum(0) / (x > 0).sum(0).clip(1)", "sum on line 4"),
+        ("x / jnp.var(x + 1j * x**2, 1)[:, None]", "var on line 4"),
+        ("x - x.sum(0).reshape(-1, 4).mean(1).repeat(4) - x.sum(0) * x", "sum on line 4"),
+        ("(lambda z: jax.nn.softmax(x, z))(1)", "softmax on line 4"),
     ],
 )
 def test_the_rewritten_line_gives_what_one_device_computes(bare_nb, result, said):
