@@ -500,6 +500,8 @@ class OddCollective(Observation):
     nbytes: int
     user: Source = Source()
     """What makes less of a sum's result, or joins it to a device's own rows; or a product's sum."""
+    only_in: str = ""
+    """In words, which call of a product's helper needs the sum."""
     rewritten: Rewritten | None = None
     """A product's statement with the sum that it lacks, or a dropped result's, assigned."""
 

@@ -153,7 +153,7 @@ def _partial_product(seen: OddCollective) -> tuple[str, str, str]:
             f"{parts} The whole product is the sum of the parts, and not their mean.",
             "For the whole product, use jax.lax.psum.",
         )
-    how = "Write this around the product, before any bias:"
+    how = f"{seen.only_in} Write this around the product, before any bias:".lstrip()
     code = f"jax.lax.psum(…, {axes_as_python(seen.axes)})"
     if seen.rewritten:
         how, code = f"Write {seen.rewritten[0]} so:", seen.rewritten[1]

@@ -18,6 +18,7 @@ from shardbook.engine.diagnosis.varying import IN_A_LIBRARY, axes_of
 from shardbook.engine.interop import internals, jaxprs, layouts, versions
 from shardbook.engine.reflect import syntax
 from shardbook.engine.reflect.syntax import Edit
+from shardbook.engine.trace.differing import Carried
 from shardbook.model.layout import axes_in
 from shardbook.model.notation import resharding
 from shardbook.model.units import format_axes
@@ -92,14 +93,35 @@ def _returned(scene: Scene, node: ast.expr) -> tuple[list[ast.expr], ast.Functio
     return [last.value] if isinstance(last, ast.Return) and last.value else [], definition
 
 
-def _fixes(scene: Scene, changes: Sequence[tuple[_Side, str]], sentence: str) -> Iterator[Fix]:
+def _arguments(scene: Scene) -> dict[str, ast.expr]:
+    """Of a loop or a branch, by name and by role."""
     call = scene.node
     if not isinstance(call, ast.Call) or (kind := scene.called) not in _PARAMETERS:
-        return
+        return {}
     given = dict(zip(_PARAMETERS[kind], call.args)) | {k.arg or "": k.value for k in call.keywords}
     for number, branch in enumerate(getattr(given.get("branches"), "elts", ())):
         given[f"branch{number}"] = branch
     given["body"], given["start"] = (given.get(name, call) for name in _PARAMETERS[kind][-2:])
+    return given
+
+
+def _missing_sum(scene: Scene, axes: Sequence[str]) -> Carried | None:
+    """The loop is traced with a carry that varies, to see why it does."""
+    start = _arguments(scene).get("start")
+    if not (scene.node and start) or start is scene.node:
+        return None
+    marked = versions.spell_vary_leaves(ast.unparse(start), axes)
+    if not (traced := scene.traced(syntax.with_argument_as(scene.node, start, marked))):
+        return None
+    body = scene.body_so_far()
+    body.of_result(traced.closed, traced.arguments)
+    return body.carried(axes)
+
+
+def _fixes(scene: Scene, changes: Sequence[tuple[_Side, str]], sentence: str) -> Iterator[Fix]:
+    call, kind = scene.node, scene.called
+    if not (call and (given := _arguments(scene))):
+        return
     edits: dict[ast.expr, list[Edit]] = {}
     changed = None
     for side, template in changes:
@@ -182,6 +204,12 @@ def unequal_types(text: str, scenes: Sequence[Scene]) -> str | None:
         for way in ways if along else ways[:1]:
             yield from _fixes(scene, way, sentence)
 
+    carried = _missing_sum(scenes[0], along) if along and side.role == "start" and scenes else None
+    missing = (
+        carried and f"{carried.reason.cause} The loop's next step takes that.\n{carried.reason.fix}"
+    )
+    if carried and carried.is_a_layer:
+        return f"{cause}\n{missing}"
     solved = solve(scenes, fixes)
     if solved and along and side.role != "start" and (call := _forgetful_call(solved.traced)):
         cause += (
@@ -194,6 +222,10 @@ def unequal_types(text: str, scenes: Sequence[Scene]) -> str | None:
         advice = worded(solved, advice)
     if scenes and _is_in_a_library(scenes[0]) and (along or not _is_at_hand(solved)):
         advice += f"\n{IN_A_LIBRARY if along else AROUND_A_LIBRARY}"
+    if missing:
+        advice += (
+            f"\nBut if all devices are to have the same carry, a collective is missing. {missing}"
+        )
     return f"{cause}\n{advice}"
 
 

@@ -326,6 +326,17 @@ def copy_of(node: ast.expr) -> ast.expr:
     return ast.parse(f"({ast.unparse(node)})", mode="eval").body
 
 
+def with_argument_as(call: ast.expr, argument: ast.expr, code: str) -> ast.expr:
+    """A copy, whose other parts keep their places in the file."""
+    assert isinstance(call, ast.Call)
+    new = ast.parse(code, mode="eval").body
+    for part in ast.walk(new):
+        ast.copy_location(part, argument)
+    given = [new if x is argument else x for x in call.args]
+    named = [ast.keyword(x.arg, new) if x.value is argument else x for x in call.keywords]
+    return ast.fix_missing_locations(ast.copy_location(ast.Call(call.func, given, named), call))
+
+
 def without_keyword(call: ast.Call, name: str) -> str:
     return ast.unparse(ast.Call(call.func, call.args, [x for x in call.keywords if x.arg != name]))
 

@@ -39,4 +39,6 @@ class BodySoFar(Differing):
 
     def of_result(self, closed: Jaxpr, arguments: Sequence[Array]) -> Facts:
         """Of an expression that was traced again, on stand-ins for these values."""
+        # A cell's functions read its blocks as globals, which then are constants.
+        self.facts.update(zip(closed.jaxpr.constvars, map(self.of_value, closed.consts)))
         return self._follow(closed.jaxpr, list(map(self.of_value, arguments)))[0]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence, Set
 from typing import Literal, NamedTuple
 
@@ -27,17 +26,18 @@ from shardbook.engine.trace.blocks import (
 from shardbook.engine.trace.dataflow import Facts, Scope, spec_axes
 from shardbook.engine.trace.dropped import dropped_collectives
 from shardbook.engine.trace.misaligned import Misalignments
+from shardbook.engine.trace.shared_sums import SharedSums
 from shardbook.engine.trace.sites import Site, Sites
 from shardbook.model.layout import Spec
 from shardbook.model.notation import axes_as_python, spec_as_python, spec_as_signature
 from shardbook.model.observations import Reason
-from shardbook.model.source import Expression
 from shardbook.model.units import format_axes
 
 _MOST_LINES = 4
 _AT_FAULT = ("unlike", "diagonal", "pairs")
 """No spec and no later collective makes up for these."""
 _REDUCING = (*REDUCTIONS, "argmax", "argmin", "reduce_and", "reduce_or", "reduce_prod")
+_SUMS = ("product", "reduction")
 _Kind = Literal["reduction", "product", "gradient", "gather", "other"]
 
 
@@ -57,6 +57,14 @@ class Result(NamedTuple):
     axes: Axes
     given: Spec
     spell: Callable[[Spec], str]
+
+
+class Carried(NamedTuple):
+    """Why a loop's carry comes to differ."""
+
+    reason: Reason
+    is_a_layer: bool
+    """Otherwise each device may be meant to go on alone, as in local SGD."""
 
 
 class _Left(NamedTuple):
@@ -104,8 +112,10 @@ class Differing(Misalignments):
 
     def __init__(self, sites: Sites, unused: Sequence[Site] = ()) -> None:
         self._dropped = dropped_collectives(unused)
-        self._reduced: dict[Expression, set[frozenset[str]]] = defaultdict(set)
-        """The axes along which each call reduces. A helper may take unlike arrays."""
+        self._sums = SharedSums()
+        self._carried: set[_Origin] = set()
+        """Partial sums that a loop hands on to the sums of its next step."""
+        self._first_sums: dict[Site, Equation] = {}
         self._numbers: dict[Site, int] = {}
         self._counts: dict[Site, Sequence[int]] = {}
         self._means: set[Site] = set()
@@ -122,9 +132,13 @@ class Differing(Misalignments):
         self._numbers.setdefault(site, len(self._numbers))
         if name in internals.COLLECTIVE_KINDS or name == "axis_index":
             axes = set(jaxprs.collective_axes(equation))
-        elif kind in ("product", "reduction"):
-            self._reduced[site.calls[0]].add(frozenset(axes))
+        elif kind in _SUMS:
+            self._sums.note(site, axes)
             self._counts[site] = _counts(equation, operands, axes)
+            taken = (x for x in facts if isinstance(x, _Origin) and x.kind in _SUMS)
+            # One of JAX's functions has one site, and its own later steps are no loop.
+            if self._first_sums.setdefault(site, equation) is equation:
+                self._carried |= {x for x in taken if self._numbers[x.site] >= self._numbers[site]}
         elif name in ("div", "mul"):
             self._scaled(equation, facts)
         if kind == "product" and axes and self.weight_of(equation) is not None:
@@ -190,26 +204,32 @@ class Differing(Misalignments):
         if any(x.kind == "other" for x in origins) or {x.axis for x in origins} != set(axes):
             return None
         origins.sort(key=lambda x: (self._numbers[x.site], axes.index(x.axis)))
-        calls = grouped(origins, lambda x: x.site.calls[0])
+        calls = grouped(origins, lambda x: self._sums.own_call(x.site) or x.site.calls[0])
         causes = list(dict.fromkeys(map(_in_words, calls)))
-        changes = ((call[0].site, self._edits(call)) for call in calls)
-        lines = whole_forms.statements(changes) if len(causes) <= _MOST_LINES else ()
+        lines = (
+            whole_forms.statements(map(self._change, calls)) if len(causes) <= _MOST_LINES else ()
+        )
         ways = "\n".join(with_code(f"Write {where} so:", code) for where, code in lines)
         sources = tuple(call[0].site.source for call in calls)
         return Reason(" ".join(causes[:_MOST_LINES]), ways or self._advice(calls[0]), sources)
 
-    def _is_mixed(self, site: Site) -> bool:
-        return len(self._reduced[site.calls[0]]) > 1
+    def carried(self, axes: Sequence[str]) -> Carried | None:
+        """Not for a carry that only adds the parts up, whose psum may follow the loop."""
+        origins = {x for x in self._carried if x.axis in axes}
+        layers = {x for x in origins if x.site in self._layers}
+        meant = frozenset(layers or origins)
+        reason = self._since(meant, sorted({x.axis for x in meant})) if meant else None
+        return Carried(reason, is_a_layer=bool(layers)) if reason else None
 
-    def _edits(self, call: Sequence[_Origin]) -> list[Edit]:
+    def _change(self, call: Sequence[_Origin]) -> tuple[Site, list[Edit]]:
         (site, _, kind), axes = call[0], _axes_of(call)
         if kind == "gather":
-            return whole_forms.typed_as_equal(site)
-        if kind == "gradient" or self._is_mixed(site):
-            return []
+            return site, whole_forms.typed_as_equal(site)
         if kind == "product":
-            return whole_forms.psum_around(site, axes, is_mean=site in self._means)
-        return whole_forms.edits_of(site, axes, is_mean=site in self._means)
+            return self._sums.psum_around(site, axes, is_mean=site in self._means)
+        if kind == "gradient" or self._sums.is_shared(site):
+            return site, []
+        return site, whole_forms.edits_of(site, axes, is_mean=site in self._means)
 
     def _advice(self, call: Sequence[_Origin]) -> str:
         (site, _, kind), axes = call[0], axes_as_python(_axes_of(call))
@@ -223,11 +243,9 @@ class Differing(Misalignments):
             )
         if whole_forms.is_flax_norm(site):
             return f"Give the layer axis_name={axes}."
-        if self._is_mixed(site):
-            return (
-                "The same code also takes arrays that are split otherwise. Give each a collective "
-                "over only the axes that split it."
-            )
+        alone = f"Take jax.lax.psum(…, {axes}) of the product alone, before any bias."
+        if shared := self._sums.only_in(site):
+            return f"{shared} {alone}" if kind == "product" else shared
         if kind == "product" and not (site.call and syntax.is_call_of_jax(site.call)):
-            return f"Take jax.lax.psum(…, {axes}) of the product alone, before any bias."
+            return alone
         return f"Make the call outside shard_map, or first all_gather its operands over {along}."

@@ -15,6 +15,7 @@ from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import shape_of
 from shardbook.engine.trace.blocks import Along, Axes, Blocks, reduced_axes, split_axes, splits_in
 from shardbook.engine.trace.dataflow import Facts, Scope, spec_axes
+from shardbook.engine.trace.shared_sums import SharedSums
 from shardbook.engine.trace.sites import Site, Sites
 
 SUMS = ("psum", "psum_scatter")
@@ -95,6 +96,7 @@ class PartialSums(Blocks):
         """Sums, gathers and results that come after a function of a layer's partial product."""
         self.averaged: dict[Site, Product] = {}
         """Means that are taken of a layer's partial product."""
+        self.sums = SharedSums()
         self._layers: set[Product] = set()
         self._row_sums: dict[Site, RowSum] = {}
         super().__init__(sites)
@@ -188,6 +190,8 @@ class PartialSums(Blocks):
             return plain | totals if _SCALED in facts else plain | totals | {_TOTAL}
         if name not in dimensions.BY_ELEMENT:
             summed = reduced_axes(equation, operands) if name == "dot_general" else ()
+            if name == "dot_general":
+                self.sums.note(site, summed)
             products = {Product(site, axis) for axis in summed}
             if products and (weight := self.weight_of(equation)) is not None:
                 self._layers |= {x for x in products if _is_a_layer(operands, weight, x.axis)}

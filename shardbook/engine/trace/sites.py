@@ -94,6 +94,12 @@ class Site:
         """For one inside that has no mark, though it may be on a line of the user's."""
         return Site(-1, self, self.attribution, equation, self.known_frames)
 
+    def as_made_by(self, call: Expression) -> Site:
+        """Without the lines inside one of its ``calls``."""
+        outer = replace(self)
+        outer.calls = self.calls[self.calls.index(call) :]
+        return outer
+
     def lineage(self) -> Iterator[Site]:
         site: Site | None = self
         while site:

@@ -15,7 +15,6 @@ import jax
 from shardbook.engine.interop import internals, jaxprs
 from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import bytes_of, shape_of
-from shardbook.engine.trace import whole_forms
 from shardbook.engine.trace.dataflow import NOTHING, Dataflow, Facts, Scope, Unproven, spec_axes
 from shardbook.engine.trace.differing import Differing
 from shardbook.engine.trace.dropped import dropped_collectives
@@ -134,10 +133,16 @@ class Suspects(Dataflow):
         found: dict[Source, OddCollective] = {}
         for cause, ends in (("unfinished", partial.unfinished), ("averaged", partial.averaged)):
             for total, (product, axis) in ends.items():
-                code = whole_forms.with_its_sum(product, axis)
-                seen = replace(self._seen(total, cause, [axis]), user=total.source, rewritten=code)
-                name = self._program.name_of(product, *product.equation.outvars)
-                found.setdefault(product.source, replace(seen, name=name, source=product.source))
+                own, edits = partial.sums.psum_around(product, (axis,))
+                seen = replace(
+                    self._seen(total, cause, [axis]),
+                    name=self._program.name_of(product, *product.equation.outvars),
+                    source=own.source,
+                    user=total.source,
+                    rewritten=own.statement_with(edits) if edits else None,
+                    only_in="" if edits else partial.sums.only_in(product),
+                )
+                found.setdefault(own.source, seen)
         return found.values()
 
     def _early_steps(self, partial: PartialSums) -> Iterator[OddCollective]:

@@ -67,6 +67,8 @@ def _is_plain(call: ast.Call, name: str) -> bool:
     """With no argument, such as ``ord`` or ``where``, that its form would get wrong."""
     is_method = isinstance(call.func, ast.Attribute) and not syntax.is_call_of_jax(call)
     is_jaxs = syntax.is_call_of_jax(call) or (is_method and hasattr(jax.Array, name))
+    is_jaxs |= name in _SOFTMAXES and ast.unparse(call.func) in (f"nn.{name}", f"nnx.{name}")
+    is_method &= name not in _SOFTMAXES
     if not is_jaxs or syntax.unpacks(call):
         return False
     most = {"norm": 1, "arange": 1, "broadcasted_iota": 3}.get(name, 1 if is_method else 2)
@@ -127,23 +129,6 @@ def whole_form(site: Site, axes: Axes) -> str:
         return ""
     opening, closing = (edit.text for edit in edits)
     return opening + syntax.code_of(site.calls[0].filename, call) + closing
-
-
-def psum_around(product: Site, axes: Axes, *, is_mean: bool = False) -> list[syntax.Edit]:
-    """Nothing for a call that does more, as a layer's may add a bias."""
-    node = syntax.node_of(product.calls[0]) if product.calls else None
-    is_bare = isinstance(node, ast.Call) and syntax.is_call_of_jax(node)
-    is_bare = is_bare and called(product) in syntax.PRODUCTS
-    if not (node and (is_bare or isinstance(node, ast.BinOp))):
-        return []
-    return syntax.around(
-        node, f"jax.lax.{'pmean' if is_mean else 'psum'}(…, {axes_as_python(axes)})"
-    )
-
-
-def with_its_sum(product: Site, axis: str) -> Rewritten | None:
-    edits = psum_around(product, (axis,))
-    return product.statement_with(edits) if edits else None
 
 
 def typed_as_equal(gather: Site) -> list[syntax.Edit]:

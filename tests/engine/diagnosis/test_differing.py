@@ -40,6 +40,8 @@ REWRITTEN = {
     "a deviation": ("a[x] -> c[]\nc = a.std(0)", "std on line 2", "a.std(0)"),
     "in a vmap": ("a[x] -> c[]\nc = jax.vmap(lambda r: r.sum(), 1)(a)", "sum on line 2", "a.sum(0)"),
     "in a loop": ("a[x] -> c[]\nc = lax.map(lambda w: (a @ w).mean(), ws)", "mean on line 2", "(a @ ws).mean((1, 2))"),
+    "a method": ("a[_, x] w[x] -> c[]\nc = a.dot(w)", "product on line 2", "a @ w"),
+    "a helper for both layers": ("a[] w[_, x] -> c[]\ndef _f(h, w):\n    return h @ w\nc = _f(jnp.tanh(_f(a, w)), w.T)", "psum(_f(jnp", "np.tanh(a @ w) @ w.T"),
     "a gather": ("a[x] -> c[]\nc = lax.all_gather(a, 'x', tiled=True)", "gives equal values", "a"),
     "a dropped mean": ("a[x] -> c[]\nc = a.mean()\nlax.pmean(c, 'x')\nc = c * 2", "pmean on line 3 is not used", "a.mean() * 2"),
     "a bias, on a square mesh": ("a[x] w[_, y] b[] -> c[x, y]\nc = a @ w + b", "y splits dimension 1 of a @ w, so", "a @ w + b"),
@@ -67,6 +69,58 @@ def test_without_jaxs_check_a_finding_writes_them(bare_nb, name):
     (finding,) = bare_nb.report(SETUP, "%mesh x=2 y=2", cell).findings
     assert finding.code == "replicas-differ" and said in f"{finding.message} {finding.fix}"
     check(bare_nb, with_fix(cell, finding.fix), meant)
+
+
+LAYER = "h + jnp.tanh(h @ w) @ v"
+LOOPS = {
+    "scan": f"c = lax.scan(lambda h, _: ({LAYER}, None), a, length=2)[0]",
+    "checkpoint": f"def _f(h, _):\n    return {LAYER}, None\nc = lax.scan(jax.checkpoint(_f), init=a, length=2)[0]",
+    "fori_loop": f"def _f(i, h):\n    return {LAYER}\nc = lax.fori_loop(0, 2, _f, a)",
+    "while_loop": f"def _f(i, h):\n    return i + 1, {LAYER}\nc = lax.while_loop(lambda s: s[0] < 2, lambda s: _f(*s), (0, a))[1]",
+}  # fmt: skip
+TWO_LAYERS = "v = w.T.copy()\nf = lambda h: h + np.tanh(h @ w) @ v"
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_layer_in_a_loop_is_given_its_sum_and_not_a_carry_that_varies(bare_nb, loop):
+    cell = f"%%shard_map a[] w[_, x] v[x] -> c[]\n{LOOPS[loop]}"
+    text = bare_nb.refusal(SETUP, TWO_LAYERS, "%mesh x=2 y=2", cell)
+    assert "only a part of it" in text and "as varying" not in text
+    check(bare_nb, with_fix(cell, text), "f(f(a))")
+
+
+def test_another_sum_that_a_loop_goes_on_with_has_both_answers(bare_nb):
+    cell = "%%shard_map a[x] b[] -> c[]\nc = lax.fori_loop(0, 2, lambda _, v: a.T @ (a @ v), b)"
+    alone, together = refusal(bare_nb, cell).split("But if all devices")
+    assert "as varying" in alone
+    check(bare_nb, with_fix(cell, together), "a.T @ a @ a.T @ a @ b")
+
+
+def test_a_loop_that_only_adds_up_parts_is_given_a_carry_that_varies(bare_nb):
+    cell = """%%shard_map a[] w[_, x] -> c[]
+c = lax.psum(lax.fori_loop(0, 2, lambda _, total: total + (a @ w) @ w.T, a * 0), 'x')"""
+    text = refusal(bare_nb, cell)
+    assert "only a part of it" not in text
+    check(bare_nb, with_fix(cell, text), "2 * a @ w @ w.T")
+
+
+@pytest.mark.parametrize("result", ["h @ w + 1", "jnp.tanh(h @ w)"])
+def test_a_helper_that_does_more_is_told_which_call_needs_the_sum(bare_nb, result):
+    cell = (
+        f"%%shard_map a[] w[_, x] -> c[]\n_f = lambda h, w: {result}\nh = _f(a, w)\nc = _f(h, w.T)"
+    )
+    text = refusal(bare_nb, cell)
+    assert "The call of _f on line 4 needs" in text and "Write line" not in text
+
+
+def test_a_sum_that_the_loss_hides_goes_around_the_helpers_one_call(bare_nb):
+    cell = """%%shard_map a[] w[_, x] v[x] -> c[]
+def _f(h, w):
+    return h @ w
+h = _f(jnp.tanh(_f(a, w)), v)
+c = lax.pmean(((jnp.tanh(h) @ a) ** 2).mean(), 'x')"""
+    (finding,) = bare_nb.report(SETUP, TWO_LAYERS, "%mesh x=2 y=2", cell).findings
+    check(bare_nb, with_fix(cell, finding.fix), "((np.tanh(np.tanh(a @ w) @ v) @ a) ** 2).mean()")
 
 
 def test_a_statistic_that_makes_copies_differ_is_one_finding(bare_nb):
