@@ -484,6 +484,8 @@ class OddCollective(Observation):
         "summed means",
         "summed gradients",
         "averaged shares",
+        "scattered gradients",
+        "scattered copies",
         "sliced",
         "shrunk",
         "paired",
@@ -492,6 +494,7 @@ class OddCollective(Observation):
         "nonlinear",
         "unfinished",
         "averaged",
+        "side by side",
     ]
     collective: str
     axes: tuple[str, ...]
@@ -522,6 +525,7 @@ LocalCause = Literal[
     "positions",
     "offset",
     "lookup",
+    "past the block",
     "neighbours",
     "span",
     "winner",
@@ -563,6 +567,7 @@ class MisalignedBlocks(Observation):
     """As the line spells the two, if it does."""
     rewritten: Rewritten | None = None
     is_the_cells: bool = False
+    is_a_lookup: bool = False
     """Whether the spec is on a magic line."""
 
 

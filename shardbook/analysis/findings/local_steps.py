@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from shardbook.analysis.findings.draft import Draft, with_code
 from shardbook.model.notation import axes_as_python
@@ -66,17 +66,33 @@ def _of_an_offset(seen: LocalStep) -> tuple[str, str, str]:
     )
 
 
-def _of_a_lookup(seen: LocalStep) -> tuple[str, str, str]:
-    axes = axes_as_python(seen.axes)
+def for_a_whole_lookup(axes: Sequence[str]) -> str:
+    literal = axes_as_python(axes)
     return (
-        f"The lookup on {seen.source.where} has the same indices on every device, along a "
-        f"dimension that {format_axes(seen.axes)} splits.",
+        f"For indices into the whole array, subtract jax.lax.axis_index({literal}) times the "
+        "block's length, use zeros where that falls below 0 or past the block, and sum the results "
+        f"with jax.lax.psum over {literal}."
+    )
+
+
+def _of_a_lookup(seen: LocalStep) -> tuple[str, str, str]:
+    along, where = format_axes(seen.axes), seen.source.where
+    cause = (
         f"Each device holds 1/{seen.size} of that dimension, and counts from the start of its own "
-        "block. JAX raises no error for an index past its end. That is right if the indices are "
-        "meant for every block.",
-        f"For indices into the whole array, subtract jax.lax.axis_index({axes}) times the block's "
-        "length, use zeros where that falls below 0 or past the block, and sum the results with "
-        f"jax.lax.psum over {axes}.",
+        "block. JAX raises no error for an index past its end."
+    )
+    if seen.cause == "past the block":
+        return (
+            f"The lookup on {where} has indices past its block, along a dimension that {along} "
+            "splits.",
+            cause,
+            f"For indices into the whole array, first all_gather that over {along}.",
+        )
+    return (
+        f"The lookup on {where} has the same indices on every device, along a dimension that "
+        f"{along} splits.",
+        f"{cause} That is right if the indices are meant for every block.",
+        for_a_whole_lookup(seen.axes),
     )
 
 
@@ -148,7 +164,7 @@ _TELLERS = {
     "pairs": _of_pairs,
     "positions": _of_positions,
     "offset": _of_an_offset,
-    "lookup": _of_a_lookup,
+    **dict.fromkeys(("lookup", "past the block"), _of_a_lookup),
 }
 
 
@@ -158,7 +174,7 @@ def _drafts(record: Record) -> Iterator[Draft]:
     reasons = (x.reason for x in unproven if x.reason and (x.name in shown or not record.ran))
     told = {source for reason in reasons for source in reason.sources}
     for seen in record.observed(LocalStep):
-        if seen.cause == "statistic" and told >= {seen.source, *seen.others}:
+        if seen.cause in ("statistic", "lookup") and told >= {seen.source, *seen.others}:
             continue
         headline, cause, advice = _TELLERS[seen.cause](seen)
         each = (

@@ -43,6 +43,14 @@ def _unlike(seen: MisalignedBlocks) -> Words:
 
 def _diagonal(seen: MisalignedBlocks) -> Words:
     along, (rows, columns) = format_axes(seen.axes), seen.operands or ("one operand", "the other")
+    if seen.is_a_lookup:
+        rows, columns = seen.operands or ("the indices", "the table")
+        return (
+            f"The lookup on {seen.source.where} finds only a part of each row.",
+            f"{along} splits both {rows} and the columns of {columns}, so a device's indices never "
+            "reach another's columns.",
+            _with_its_line(f"Gather the columns over {along} first", seen),
+        )
     apart = " That is right if the blocks are meant to be apart." * (seen.cause == "pairs")
     return (
         f"The product on {seen.source.where} makes only the blocks on its diagonal.",

@@ -20,7 +20,15 @@ from shardbook.model.source import Source
 from shardbook.model.units import format_axes, some_of
 
 _WIDE = ("sliced", "shrunk", "paired")
-_OFTEN_DELIBERATE = ("means", "summed means", "summed gradients", "averaged", *_WIDE)
+_SUMMED_GRADIENTS = ("summed gradients", "scattered gradients")
+_OFTEN_DELIBERATE = (
+    "means",
+    "summed means",
+    *_SUMMED_GRADIENTS,
+    "averaged",
+    "side by side",
+    *_WIDE,
+)
 
 
 def _tiled_sum(record: Record, seen: OddCollective) -> tuple[str, str, str]:
@@ -81,6 +89,16 @@ def dropped_in_words(
 
 def _scaled_gradient(seen: OddCollective) -> tuple[str, str, str]:
     where, along = seen.source.where, format_axes(seen.axes)
+    if seen.cause.startswith("scattered"):
+        what, whose = "gradients of means", "differentiates its own block's mean"
+        if seen.cause == "scattered copies":
+            what, whose = "copies", "differentiates the same loss"
+        return (
+            f"The gradient of all_gather on {where} adds up {seen.size} {what}.",
+            f"Each device along {along} {whose}, and JAX sums their gradients for a gathered "
+            f"array. That is {seen.size} times the gradient of the mean over the devices.",
+            f"For that, divide the loss by jax.lax.axis_size({axes_as_python(seen.axes)}).",
+        )
     if seen.cause == "summed gradients":
         return (
             f"psum on {where} adds up {seen.size} gradients of means.",
@@ -152,6 +170,13 @@ def _partial_product(seen: OddCollective) -> tuple[str, str, str]:
             f"pmean on {seen.user.where} gives 1/{seen.size} of the product on {where}.",
             f"{parts} The whole product is the sum of the parts, and not their mean.",
             "For the whole product, use jax.lax.psum.",
+        )
+    if seen.cause == "side by side":
+        return (
+            f"The parts of a product on {where} are returned side by side.",
+            f"{parts} The result's spec joins those along a dimension that {along} does not split. "
+            "That is right if the parts are wanted.",
+            f"To split their sum so, use jax.lax.psum_scatter with tiled=True, over {along}.",
         )
     how = f"{seen.only_in} Write this around the product, before any bias:".lstrip()
     code = f"jax.lax.psum(…, {axes_as_python(seen.axes)})"
@@ -234,9 +259,11 @@ def suspect_collectives(record: Record) -> Iterator[Draft]:
         "tiled": partial(_tiled_sum, record),
         "rows": _sum_of_rows,
         "parts": _sum_of_parts,
-        **dict.fromkeys(("summed gradients", "averaged shares"), _scaled_gradient),
+        **dict.fromkeys(
+            (*_SUMMED_GRADIENTS, "scattered copies", "averaged shares"), _scaled_gradient
+        ),
         "dropped": lambda seen: dropped_in_words(seen.collective, seen.source, seen.rewritten),
-        **dict.fromkeys(("unfinished", "averaged"), _partial_product),
+        **dict.fromkeys(("unfinished", "averaged", "side by side"), _partial_product),
         "sliced": _sliced_sum,
         **dict.fromkeys(("shrunk", "paired"), _early_sum),
         **dict.fromkeys(("added", "counted", "nonlinear"), _early_step),

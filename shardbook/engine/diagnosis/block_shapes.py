@@ -22,6 +22,7 @@ from shardbook.engine.interop.aliases import Aval
 from shardbook.engine.reflect import syntax
 from shardbook.engine.reflect.syntax import Edit
 from shardbook.engine.trace import whole_forms
+from shardbook.engine.trace.blocks import split_axes
 from shardbook.engine.trace.differing import Result
 from shardbook.engine.trace.misaligned import known_splits
 from shardbook.model.layout import Spec, dim_with
@@ -31,6 +32,7 @@ from shardbook.model.source import Expression, Source
 from shardbook.model.units import format_axes
 
 Axes = tuple[str, ...]
+_THEN_A_SUM = "Either way, each device then has a part of the product, so psum that."
 _STACKS = "Without tiled=True, all_gather stacks the blocks, and does not join them."
 
 
@@ -41,6 +43,14 @@ def _groups(aval: Aval, *, is_checked: bool) -> dict[Axes, int]:
     each = (group for n in range(len(axes)) for group in itertools.combinations(axes, n + 1))
     sizes = {group: math.prod(mesh.shape[axis] for axis in group) for group in each}
     return {group: count for group, count in sizes.items() if count > 1}
+
+
+def _may_sum(scene: Scene) -> bool:
+    """Whether the code that was still to run, there or in a caller, has a ``psum``."""
+    code = syntax.function_around(scene.at) or syntax.parsed(syntax.text_of(scene.at.filename))
+    later = (x for x in ast.walk(code) if getattr(x, "end_lineno", 0) >= scene.at.span[0])
+    is_here = any(getattr(x, "attr", getattr(x, "id", "")).startswith("psum") for x in later)
+    return is_here or bool(scene.caller and _may_sum(scene.caller))
 
 
 class _Operands:
@@ -57,6 +67,18 @@ class _Operands:
     @property
     def misaligned(self) -> MisalignedBlocks | None:
         return self._body.first_in(*self.facts.values())
+
+    def with_its_sum(self, scene: Scene, fix: Fix, axes: Axes) -> Fix:
+        """If the fix leaves a product that sums over the dimension which these split."""
+        if not (scene.node and syntax.is_a_product(scene.node)) or _may_sum(scene):
+            return fix
+        traced = scene.after(fix)
+        if not traced or split_axes(self._body.of_result(traced.closed, traced.arguments)) & {
+            *axes
+        }:
+            return fix
+        opening, closing = syntax.around(scene.node, f"jax.lax.psum(…, {axes_as_python(axes)})")
+        return Fix(f"{fix.sentence} {_THEN_A_SUM}", [opening, *fix.edits, closing])
 
     def may_be_split(self, node: ast.expr, axes: Axes) -> bool:
         """Not if it is the same along them, or differs as a partial sum does."""
@@ -91,6 +113,31 @@ def _would_fit_whole(scene: Scene, known: dict[ast.expr, Spec], axes: Axes, coun
     return bool(scene.after(Fix("", [x for pair in forms for x in syntax.around(*pair)])))
 
 
+def _splits_in_words(scene: Scene, node: ast.expr, dim: int, axes: Axes) -> str:
+    return f"{format_axes(axes)} splits dimension {dim} of {scene.code(node)}"
+
+
+def _gathered(node: ast.expr, dim: int, axes: Axes) -> list[Edit]:
+    code = f"jax.lax.all_gather(…, {axes_as_python(axes)}, axis={dim}, tiled=True)"
+    return syntax.around(node, code)
+
+
+def _both_gathered(scene: Scene, seen: _Operands) -> Iterator[Fix]:
+    """Two dimensions of one length, which other axes split."""
+    splits = [
+        (node, dim, axes, whole)
+        for node, spec in seen.splits.items()
+        for dim, axes, whole in _cuts(seen.types[node], spec, is_checked=True)
+        if axes == spec[dim]
+    ]
+    for pair in itertools.combinations(splits, 2):
+        nodes, _, axes, wholes = zip(*pair)
+        if nodes[0] is not nodes[1] and axes[0] != axes[1] and wholes[0] == wholes[1]:
+            each = (_splits_in_words(scene, *x[:3]) for x in pair)
+            edits = [edit for x in pair for edit in _gathered(*x[:3])]
+            yield Fix(f"{', but '.join(each)}. Split both alike, or gather both.", edits)
+
+
 def _fixes(scene: Scene) -> Iterator[Fix]:
     for call in ast.walk(scene.node) if scene.node else ():
         if isinstance(call, ast.Call) and _stacks(scene, call):
@@ -110,28 +157,30 @@ def _fixes(scene: Scene) -> Iterator[Fix]:
     for node, dim, axes, whole in sorted(cuts, key=lambda cut: rank(*cut)):
         block, size, literal = scene.code(node), operands[node].shape[dim], axes_as_python(axes)
         is_known = axes[0] in known[node][dim]
-        cause = f"{format_axes(axes)} splits dimension {dim} of {block}"
+        cause = _splits_in_words(scene, node, dim, axes)
         cause = f"{cause}, so" if is_known else f"If {cause},"
         for other, its in ((x, operands[x]) for x in known if x is not node):
             varying = {axis for group in _groups(its, is_checked=is_checked) for axis in group}
             differs = (seen.facts[other] if is_known else varying) & set(axes)
             if whole in its.shape and differs:
-                code = f"jax.lax.all_gather(…, {literal}, axis={dim}, tiled=True)"
-                yield Fix(f"{cause} gather it.", syntax.around(node, code))
+                yield Fix(f"{cause} gather it.", _gathered(node, dim, axes))
                 continue
             for at in (at for at, length in enumerate(its.shape) if length == whole):
                 start = f"jax.lax.axis_index({literal}) * {size}"
                 code = f"jax.lax.dynamic_slice_in_dim(…, {start}, {size}, axis={at})"
-                yield Fix(
+                fix = Fix(
                     f"{cause} give {scene.code(other)} a spec that splits dimension {at} over "
                     f"{format_axes(axes)}, or take this device's part of it.",
                     syntax.around(other, code),
                 )
+                yield seen.with_its_sum(scene, fix, axes) if is_known else fix
         own = f"{block}.shape[{dim}]" if scene.stored(node) is not None else str(size)
         for given, value in scene.parts_stored():
             if isinstance(value, int) and value == whole:
                 sentence = f"{whole} is the whole array's size. Use the block's."
                 yield Fix(sentence, [Edit(syntax.span_of(given), own)])
+    if scene.node and syntax.is_a_product(scene.node):  # For a bias, another spec costs less.
+        yield from _both_gathered(scene, seen)
 
 
 def _stacked_earlier(scene: Scene) -> str | None:
@@ -170,7 +219,7 @@ def _split_unlike(scene: Scene) -> str | None:
         words += (
             f"{scene.code(x)} is whole"
             for x, its in seen.types.items()
-            if its.shape == whole and x not in split
+            if its.ndim and its.shape == whole[-its.ndim :] and x not in split
         )
     advice = "Dimensions that meet here need the same axes, from their specs or their collectives."
     return f"{', and '.join(dict.fromkeys(words))}.\n{advice}" if len(words) > 1 else None
@@ -186,7 +235,8 @@ def unlike_shapes(text: str, scenes: Sequence[Scene]) -> str | None:
         answer = answer or next(map(_split_unlike, own), None)
         return answer and f"{blocks_in_words(own[0])}\n{quoted(text)}\n{answer}"
     answer = f"{blocks_in_words(solved.scene)}\n{quoted(text)}\n{solved.text}"
-    if "dynamic_slice_in_dim" in solved.text and re.search("contracting|label", text):
+    is_open = "dynamic_slice_in_dim" in solved.text and _THEN_A_SUM not in solved.text
+    if is_open and re.search("contracting|label", text):
         answer += "\nIf the product sums over that dimension, each device has a part: psum them."
     return answer
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 from collections import Counter
-from typing import TypeGuard
 
 from shardbook.engine.diagnosis.operands import operands_of
 from shardbook.engine.diagnosis.scene import Scene
@@ -37,24 +36,21 @@ def has_other_calls(scene: Scene) -> bool:
     return bool(read) and read <= handed and _times_called(call.func, caller) > 1
 
 
-def _is_a_product(node: ast.AST) -> TypeGuard[ast.expr]:
-    is_an_operator = isinstance(getattr(node, "op", None), ast.MatMult)
-    return is_an_operator or syntax.name_called(node) in syntax.PRODUCTS
-
-
 def _is_one_layer(function: ast.AST) -> bool:
     """It has one product, or a sum of them with nothing else between, as with an adapter."""
-    products = [*filter(_is_a_product, ast.walk(function))]
+    products = [*filter(syntax.is_a_product, ast.walk(function))]
     operands = (part for x in products for part in getattr(x, "args", ast.iter_child_nodes(x)))
     inside = (node for operand in operands for node in ast.walk(operand))
-    is_linear = all(_is_a_product(node) for node in inside if isinstance(node, ast.Call))
+    is_linear = all(syntax.is_a_product(node) for node in inside if isinstance(node, ast.Call))
     return len(products) == 1 or (is_linear and len({x.lineno for x in products}) == 1)
 
 
 def only_where_summed(scene: Scene, spec: Spec) -> str:
     """An ``out_sharding`` that leaves the other calls alone, if the helper is one layer."""
     function = syntax.function_around(scene.at)
-    if not (function and scene.node and _is_a_product(scene.node) and _is_one_layer(function)):
+    if not (
+        function and scene.node and syntax.is_a_product(scene.node) and _is_one_layer(function)
+    ):
         return ""
     operands = operands_of(scene)
     uses = Counter(axes for aval in operands.values() for axes in typed_spec(aval) if axes)

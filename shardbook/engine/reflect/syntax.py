@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, KeysView
 from functools import lru_cache
 from types import CodeType
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from shardbook.engine.reflect import code_files
 from shardbook.model.source import Expression, Span
@@ -19,7 +19,7 @@ from shardbook.model.source import Expression, Span
 _OPERATIONS = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript, ast.Attribute)
 _MOST_FILES = 32
 RETURN = "return"
-PRODUCTS = ("dot", "dot_general", "einsum", "inner", "matmul", "tensordot", "vdot", "vecdot")
+_PRODUCTS = ("dot", "dot_general", "einsum", "inner", "matmul", "tensordot", "vdot", "vecdot")
 
 
 @lru_cache(maxsize=2**14)
@@ -143,6 +143,11 @@ def name_called(node: ast.AST | None) -> str:
     """Without its module or object. Empty unless it is a call of a name."""
     function = getattr(node, "func", None)
     return getattr(function, "attr", "") or getattr(function, "id", "")
+
+
+def is_a_product(node: ast.AST | None) -> TypeGuard[ast.expr]:
+    is_an_operator = isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult)
+    return is_an_operator or name_called(node) in _PRODUCTS
 
 
 def is_call_of_jax(call: ast.Call) -> bool:

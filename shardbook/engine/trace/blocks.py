@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 from shardbook.engine.interop import dimensions, internals, jaxprs, layouts
 from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import Shape, shape_of
+from shardbook.engine.reflect import syntax
 from shardbook.engine.trace.dataflow import Dataflow, Facts, Scope
 from shardbook.engine.trace.sites import Site, Sites
 from shardbook.model.layout import Spec, axes_in, trimmed, with_axes
@@ -146,6 +147,12 @@ def _moved_split(all_to_all: Equation, operand: Facts, axes: Axes) -> Iterator[A
         yield Along(axes, cut, is_merged=cut in splits_in(operand))
 
 
+def _is_in_an_einsum(site: Site) -> bool:
+    return (
+        syntax.name_called(site.call) == "einsum" and len(site.call.args if site.call else ()) > 2
+    )
+
+
 class Blocks(Dataflow):
     follows_solvers = False
 
@@ -181,7 +188,9 @@ class Blocks(Dataflow):
         (summed, kept), ends = product.params["dimension_numbers"], []
         for atom, dims in zip(product.invars, summed):
             maker = self.sites.maker_past(atom, (*internals.CASTS, "convert_element_type"))
-            if kept[0] or (maker and maker.primitive == "transpose"):
+            # An einsum may end with a transpose of its own.
+            is_turned = maker and maker.primitive == "transpose" and not _is_in_an_einsum(maker)
+            if kept[0] or is_turned:
                 return None
             ends.append((0 in dims, len(shape_of(atom)) - 1 in dims))
         return ends.index((True, False)) if {*ends} == {(True, False), (False, True)} else None

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence, Set
 from typing import Literal, NamedTuple
 
 from shardbook.analysis.findings.draft import grouped, with_code
+from shardbook.analysis.findings.local_steps import for_a_whole_lookup
 from shardbook.analysis.findings.misaligned import misalignment_in_words
 from shardbook.analysis.findings.odd_collectives import dropped_in_words
 from shardbook.engine.interop import internals, jaxprs, layouts, versions
@@ -38,7 +39,7 @@ _AT_FAULT = ("unlike", "diagonal", "pairs")
 """No spec and no later collective makes up for these."""
 _REDUCING = (*REDUCTIONS, "argmax", "argmin", "reduce_and", "reduce_or", "reduce_prod")
 _SUMS = ("product", "reduction")
-_Kind = Literal["reduction", "product", "gradient", "gather", "other"]
+_Kind = Literal["reduction", "product", "gradient", "gather", "lookup", "other"]
 
 
 class _Origin(NamedTuple):
@@ -96,6 +97,8 @@ def _in_words(call: Sequence[_Origin]) -> str:
     (site, _, kind), along = call[0], format_axes(_axes_of(call))
     if kind == "gather":
         return f"all_gather on {site.source.where} gives equal values, but their type varies."
+    if kind == "lookup":
+        return f"The lookup on {site.source.where} finds only each device's block, along {along}."
     if kind == "reduction":
         name = whole_forms.called(site) or "A reduction"
         name = "A norm layer" if whole_forms.is_flax_norm(site) else name
@@ -139,6 +142,9 @@ class Differing(Misalignments):
             # One of JAX's functions has one site, and its own later steps are no loop.
             if self._first_sums.setdefault(site, equation) is equation:
                 self._carried |= {x for x in taken if self._numbers[x.site] >= self._numbers[site]}
+        elif name == "gather" and site.calls and not site.backward:
+            self._sums.note(site, axes)
+            kind = "lookup" if operands[1].isdisjoint(axes) else kind
         elif name in ("div", "mul"):
             self._scaled(equation, facts)
         if kind == "product" and axes and self.weight_of(equation) is not None:
@@ -229,6 +235,8 @@ class Differing(Misalignments):
             return self._sums.psum_around(site, axes, is_mean=site in self._means)
         if kind == "gradient" or self._sums.is_shared(site):
             return site, []
+        if kind == "lookup":
+            return site, whole_forms.in_its_own_block(site, axes)
         return site, whole_forms.edits_of(site, axes, is_mean=site in self._means)
 
     def _advice(self, call: Sequence[_Origin]) -> str:
@@ -236,6 +244,8 @@ class Differing(Misalignments):
         along = format_axes(_axes_of(call))
         if kind == "gather":
             return f"Use {versions.spell_invariant_gather(axes)}."
+        if kind == "lookup":
+            return for_a_whole_lookup(_axes_of(call))
         if kind == "gradient":
             return (
                 f"Take jax.lax.psum(…, {axes}) of the gradient, or pmean if each device's loss is "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from shardbook.engine.interop import dimensions, internals, jaxprs
@@ -14,7 +14,7 @@ from shardbook.engine.trace.dataflow import Facts, Scope
 from shardbook.engine.trace.partial_sums import RESHAPING
 from shardbook.engine.trace.sites import Site, Sites
 
-Cause = Literal["summed gradients", "averaged shares"]
+Cause = Literal["summed gradients", "averaged shares", "scattered gradients", "scattered copies"]
 
 
 class _OfAMean(NamedTuple):
@@ -25,13 +25,27 @@ class _OfAMean(NamedTuple):
     """Whether it is already divided by the number of blocks."""
 
 
+class _Divided(NamedTuple):
+    """The gradient of a mean, which is also divided by this many devices."""
+
+    by: float
+
+
+class _Scattered(NamedTuple):
+    """Undivided gradients, which the transpose of an ``all_gather`` has added up."""
+
+    site: Site
+    cause: Cause
+    axes: Axes
+
+
 class GradientScales(Blocks):
     def __init__(self, sites: Sites, sizes: Mapping[str, int]) -> None:
         self.found: dict[Site, tuple[Cause, Axes]] = {}
-        """By the user's sum, with its axes."""
+        """By the sum, with its axes."""
         self._sizes = sizes
-        self._weights: dict[Site, float] = {}
-        """For each transposed mean, the sum of the cotangents that it gives a block."""
+        self._blocks: dict[Site, float] = {}
+        """For each transposed mean, the number of devices that it is also divided by."""
         super().__init__(sites)
 
     def _factors(self, atom: Var) -> list[tuple[Site, float]] | None:
@@ -41,7 +55,7 @@ class GradientScales(Blocks):
         operands = maker.equation.invars
         factor: float | None = None
         if maker.is_psum:
-            factor = math.prod(self._sizes[x] for x in jaxprs.collective_axes(maker.equation))
+            factor = self._size(jaxprs.collective_axes(maker.equation))
         elif maker.primitive in RESHAPING:
             factor = 1
         elif maker.primitive == "div" and (divisor := self.magnitude_of(operands[1])):
@@ -61,29 +75,59 @@ class GradientScales(Blocks):
             ended = {x for x in means if x.axis in jaxprs.collective_axes(equation)}
             if site.is_psum and not site.backward and len({x.is_a_share for x in ended}) == 1:
                 self._combined(site, sorted(ended))
+            if site.backward and name == "reduce_scatter":
+                facts = facts.union(self._scattered(site, operands[0], means))
             return facts - ended
+        if name in ("div", "mul"):
+            totals = (x for x in facts if isinstance(x, _Scattered))
+            facts -= {x for x in totals if self._may_undo(site, equation, x.axes)}
         if not site.backward:  # Any step of the user's may scale it.
             return facts if name in (*internals.RELABELLING, "add") else facts - means
         if name == "broadcast_in_dim" and not shape_of(equation.invars[0]):
             return facts | self._spread(site, equation)
         return facts.union(self._met(facts)) if name in dimensions.BY_ELEMENT else facts
 
-    def _spread(self, site: Site, broadcast: Equation) -> set[Along]:
+    def _size(self, axes: Iterable[str]) -> int:
+        return math.prod(self._sizes[axis] for axis in axes)
+
+    def _scattered(self, site: Site, operand: Facts, means: set[_OfAMean]) -> Iterator[_Scattered]:
+        over = [axis for axis in jaxprs.collective_axes(site.equation) if self._sizes[axis] > 1]
+        if own := tuple(axis for axis in over if _OfAMean(axis, is_a_share=False) in means):
+            yield _Scattered(site, "scattered gradients", own)
+        is_undivided = _Divided(self._size(x.axis for x in means if x.is_a_share)) in operand
+        if is_undivided and (same := tuple(axis for axis in over if axis not in operand)):
+            yield _Scattered(site, "scattered copies", same)
+
+    def _may_undo(self, site: Site, step: Equation, axes: Axes) -> bool:
+        """Afterwards, a divisor that is computed may, as Adam's does."""
+        if step.primitive.name == "mul":
+            numbers = filter(None, map(self.magnitude_of, step.invars))
+            return any(math.isclose(x * self._size(axes), 1) for x in numbers)
+        divisor = self.magnitude_of(step.invars[1])
+        if site.backward:
+            return divisor == self._size(axes)
+        return not divisor or divisor % self._size(axes) == 0
+
+    def leave(self, equation: Equation, results: Sequence[Facts], scope: Scope) -> None:
+        for total in (x for facts in results for x in facts if isinstance(x, _Scattered)):
+            self.found[total.site] = total.cause, total.axes
+
+    def _spread(self, site: Site, broadcast: Equation) -> set[Along | _Divided]:
         shape, factors = shape_of(broadcast.outvars[0]), self._factors(broadcast.invars[0])
         # Half a mean, on two devices, must not pass for a share.
         own = (x for step, x in factors or () if not (step.is_psum or step.collective == "pmean"))
         if not factors or not math.isclose(math.prod(own) * math.prod(shape), 1, rel_tol=1e-3):
             return set()
-        self._weights[site] = math.prod(x for _, x in factors) * math.prod(shape)
-        return {Along(site, -dim - 1) for dim in range(len(shape))}
+        self._blocks[site] = round(1 / math.prod(x for _, x in factors) / math.prod(shape), 2)
+        return {_Divided(self._blocks[site]), *(Along(site, -n - 1) for n in range(len(shape)))}
 
     def _met(self, facts: Facts) -> Iterator[_OfAMean]:
         """Where a mean's dimension meets a split."""
         splits = splits_in(facts)
         for fact in facts:
             if isinstance(fact, Along) and isinstance(fact.what, Site):
-                axes, blocks = splits.get(fact.dim, ()), round(1 / self._weights[fact.what], 2)
-                if blocks in (1, math.prod(self._sizes[axis] for axis in axes)):
+                axes, blocks = splits.get(fact.dim, ()), self._blocks[fact.what]
+                if blocks in (1, self._size(axes)):
                     yield from (_OfAMean(axis, is_a_share=blocks > 1) for axis in axes)
 
     def _combined(self, total: Site, means: Sequence[_OfAMean]) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from shardbook.engine.interop import dimensions, internals, jaxprs
-from shardbook.engine.interop.aliases import Equation, Var
+from shardbook.engine.interop.aliases import Equation
 from shardbook.engine.interop.dimensions import shape_of
 from shardbook.engine.reflect import syntax
 from shardbook.engine.trace import whole_forms
@@ -58,17 +58,16 @@ class _Offset(NamedTuple):
     numbering: Site | None = None
 
 
-class _Given(NamedTuple):
-    """From the program's inputs, and not yet reduced to a block's range."""
-
-
 def _statistics(facts: Facts) -> set[_Local]:
     return {x for x in facts if isinstance(x, _Local)}
 
 
-def _with_offsets_applied(facts: Facts, name: str) -> Facts:
+def _with_offsets_applied(facts: Facts, equation: Equation) -> Facts:
     free = {x for x in facts if isinstance(x, _Offset) and not x.numbering}
     numberings = [x.what for x in facts if isinstance(x, Along) and isinstance(x.what, Site)]
+    name = equation.primitive.name
+    if name == "dynamic_slice":  # A numbering that it keeps is along another dimension.
+        return facts - free
     if name in _HANDING_ON and not numberings:
         return facts
     return facts - free | {_Offset(x.place, site) for x in free for site in numberings}
@@ -123,6 +122,7 @@ class LocalSteps(Blocks):
             is_mixed = any(map(self._takes_other_splits, sites))
             has_a_form = cause in ("statistic", "positions")
             is_plain = has_a_form and not is_mixed and self._branching.isdisjoint(sites)
+            edits = ((x, whole_forms.edits_of(x, axes, x in self._means)) for x in sites)
             seen = LocalStep(
                 self._program.name_of(first, *first.equation.invars, *first.equation.outvars),
                 first.source,
@@ -134,7 +134,7 @@ class LocalSteps(Blocks):
                 others=tuple(site.source for site in sites[1:]),
                 is_mixed=is_mixed,
                 takes_axis_name=all(map(whole_forms.is_flax_norm, sites)),
-                rewritten=whole_forms.rewritten(sites, axes, self._means) if is_plain else (),
+                rewritten=whole_forms.statements(edits) if is_plain else (),
                 whole_form=whole_forms.whole_form(first, axes) if cause == "combined" else "",
             )
             yield _with_its_offset(seen, self._offsets[first]) if cause == "offset" else seen
@@ -143,9 +143,6 @@ class LocalSteps(Blocks):
         """As a helper may, or a sum over a pytree's leaves."""
         alike = (x for other, x in self._covered.items() if other.calls[:1] == site.calls[:1])
         return len({max(splits, key=len) for splits in alike}) > 1
-
-    def start(self, variable: Var) -> Facts:
-        return NOTHING if variable in self._program.constants else frozenset([_Given()])
 
     def step(self, equation: Equation, operands: Sequence[Facts], scope: Scope) -> Facts:
         facts = super().step(equation, operands, scope)
@@ -163,7 +160,7 @@ class LocalSteps(Blocks):
             if shares and self.is_averaged(scope.site, equation.outvars[0]):
                 self._excused |= shares
             return facts - combined
-        facts = _with_offsets_applied(facts, name)
+        facts = _with_offsets_applied(facts, equation)
         if scope.site.backward:
             return facts - statistics
         site = scope.site.on_a_line
@@ -183,9 +180,6 @@ class LocalSteps(Blocks):
             self._multiplied(site, equation, operands)
         if name == "gather":
             self._looked_up(site, equation, operands)
-            self._looked_up_by_all(site, equation, operands)
-        if name in ("rem", "div", "and"):
-            facts -= {_Given()}
         if name not in _HANDING_ON:
             self._excused |= statistics
             return facts - statistics
@@ -249,16 +243,6 @@ class LocalSteps(Blocks):
                 for what in (x.what for x in along if x.dim == own - len(index)):
                     if isinstance(what, Site):
                         self._numbered(what, axes, operands[1], site)
-
-    def _looked_up_by_all(self, site: Site, equation: Equation, operands: Sequence[Facts]) -> None:
-        """Along a split, by indices that are the same on each device, as in a split vocabulary."""
-        (table, index), rank = operands, len(shape_of(equation.invars[0]))
-        are_many = math.prod(shape_of(equation.invars[1])[:-1]) > 1
-        for dim in equation.params["dimension_numbers"].start_index_map if are_many else ():
-            axes = splits_in(table).get(dim - rank, ())
-            is_a_part = axes and shape_of(equation.invars[0])[dim] > 1
-            if is_a_part and _Given() in index and index.isdisjoint(axes):
-                self._used.setdefault(_Local("lookup", site, axes), site)
 
     def _applied(self, site: Site, equation: Equation, operands: Sequence[Facts]) -> Facts:
         """The facts that end here, as they meet a block's elements."""

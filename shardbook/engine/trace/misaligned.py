@@ -19,7 +19,7 @@ from shardbook.engine.trace import whole_forms
 from shardbook.engine.trace.blocks import REDUCTIONS, Along, Axes, Blocks, spec_with, splits_in
 from shardbook.engine.trace.dataflow import Facts, Scope
 from shardbook.engine.trace.sites import Site, Sites
-from shardbook.model.layout import Spec, trimmed, with_axes
+from shardbook.model.layout import Spec, axes_in, trimmed, with_axes
 from shardbook.model.notation import axes_as_python
 from shardbook.model.observations import MisalignedBlocks
 
@@ -150,6 +150,34 @@ def _diagonal(
     return None
 
 
+def _diagonal_lookup(
+    site: Site, lookup: Equation, specs: Sequence[Spec]
+) -> MisalignedBlocks | None:
+    """One axis splits both a table's columns and the indices, as under FSDP with no gather."""
+    (table, index), numbers = specs, lookup.params["dimension_numbers"]
+    is_plain = len(table) == 2 and numbers.start_index_map == (0,) and numbers.offset_dims
+    shared = [axis for axis in table[-1] if axis in axes_in(index)] if is_plain else []
+    if not shared or shape_of(lookup.invars[0])[1] == 1:
+        return None
+    node, over = (
+        syntax.node_of(site.calls[0]) if site.calls else None,
+        _gathered_with(shared[0], table[1]),
+    )
+    form = f"jax.lax.all_gather(…, {axes_as_python(over)}, axis=1, tiled=True)"
+    nodes = (node.slice, node.value) if isinstance(node, ast.Subscript) else ()
+    edits = syntax.around(nodes[1], form) if nodes and not site.source.is_mapped else ()
+    return MisalignedBlocks(
+        "",
+        site.source,
+        cause="diagonal",
+        axes=tuple(shared),
+        specs=(index, table),
+        operands=_spelled(site, nodes),
+        rewritten=site.statement_with(edits) if edits else None,
+        is_a_lookup=True,
+    )
+
+
 def _stretched(site: Site, step: Equation, operands: Sequence[Facts]) -> MisalignedBlocks | None:
     """With as many devices as elements, a block of 1 is broadcast against all of them."""
     shapes = list(map(shape_of, step.invars))
@@ -278,6 +306,8 @@ class Misalignments(Blocks):
         if sum(not manual.isdisjoint(facts) for facts in operands) < 2:
             return None
         specs = [known_splits(x, len(shape_of(v))) for v, x in zip(equation.invars, operands)]
+        if equation.primitive.name == "gather":
+            return _diagonal_lookup(site, equation, specs)
         if (seen := _unlike(site, equation, specs)) or equation.primitive.name != "dot_general":
             return seen
         return _diagonal(site, equation, specs, self.weight_of(equation))

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from shardbook.engine.interop import dimensions, internals, jaxprs
+from shardbook.engine.interop import dimensions, internals, jaxprs, layouts
 from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import shape_of
 from shardbook.engine.trace.blocks import Along, Axes, Blocks, reduced_axes, split_axes, splits_in
@@ -80,6 +80,10 @@ _DATA, _SCALED, _TOTAL = _Mark("data"), _Mark("scaled"), _Mark("total")
 _COMPUTED = object()
 
 
+def _place(product: Product) -> tuple[int, str]:
+    return product.site.number, product.axis
+
+
 def _partial_axes(facts: Facts, kind: str = "partial") -> list[str]:
     return sorted(x.axis for x in facts if isinstance(x, _Mark) and x.kind == kind and x.axis)
 
@@ -96,17 +100,32 @@ class PartialSums(Blocks):
         """Sums, gathers and results that come after a function of a layer's partial product."""
         self.averaged: dict[Site, Product] = {}
         """Means that are taken of a layer's partial product."""
+        self.side_by_side: dict[Site, Product] = {}
+        """Results whose spec joins partial products, as if they were blocks."""
         self.sums = SharedSums()
         self._layers: set[Product] = set()
+        self._in_a_loss: dict[Product, Site] = {}
+        """A differentiated scalar is a function of their parts, and no collective has followed."""
         self._row_sums: dict[Site, RowSum] = {}
         super().__init__(sites)
 
     def leave(self, equation: Equation, results: Sequence[Facts], scope: Scope) -> None:
-        for facts, spec in zip(results, equation.params["out_specs"]):
-            products = (x for x in facts if isinstance(x, Product))
+        blocks = jaxprs.bodies(equation)[0].outvars
+        for facts, spec, block in zip(results, equation.params["out_specs"], blocks):
+            products = [x for x in facts if isinstance(x, Product)]
+            # In front, or along a dimension of 1, a spec stacks the devices' own values.
+            entries = [*zip(layouts.plain_spec(spec), shape_of(block))][1:]
+            joined = {axis for axes, size in entries if size > 1 for axis in axes}
+            laid = (x for x in products if x.axis in joined - split_axes(facts))
+            if scope.site and (last := max(laid, key=_place, default=None)):
+                self.side_by_side[scope.site] = last
             self.unsummed.update(x for x in products if x.axis not in spec_axes(spec))
             if scope.site:
                 self._end_as_a_block(scope.site, facts, spec_axes(spec))
+                # Under grad, the loss is no result, so no spec shows that it differs.
+                for product, loss in self._in_a_loss.items():
+                    if product in facts and product.axis in spec_axes(spec):
+                        self.unfinished.setdefault(loss, product)
 
     def placed(self, spec: PartitionSpec | None, block: Var, manual: frozenset[str]) -> Facts:
         facts = super().placed(spec, block, manual)
@@ -135,7 +154,7 @@ class PartialSums(Blocks):
                     self.across_rows.setdefault(total, (summed, site))
 
     def _end(self, total: Site, products: set[Product], facts: Facts) -> None:
-        for product in sorted(products & self._layers, key=lambda x: (x.site.number, x.axis)):
+        for product in sorted(products & self._layers, key=_place):
             if _Bent(product) in facts:
                 self.unfinished.setdefault(total, product)
             elif total.collective == "pmean":
@@ -168,6 +187,8 @@ class PartialSums(Blocks):
                 self._end(site, ended, facts)
             elif site.is_all_gather and is_plain:
                 self._end_as_a_block(site, operands[0], over)
+            for product in () if site.backward else ended:
+                self._in_a_loss.pop(product, None)
             plain -= {*ended, *map(_Bent, ended), *map(_Features, over)}
         if name in SUMS and not equation.params.get("axis_index_groups"):
             self.early[site] |= {x for x in steps if x.axis in jaxprs.collective_axes(equation)}
@@ -185,6 +206,9 @@ class PartialSums(Blocks):
             bent = {x for x in facts if isinstance(x, _Bent)}
             gated = {x for x in bent for own in operands if x.of.axis in own and x.of not in own}
             facts, plain = facts - gated, plain - gated
+        if name == "reduce_sum" and site.is_differentiated and not shape_of(equation.outvars[0]):
+            parts = (x.of for x in facts if isinstance(x, _Bent))
+            self._in_a_loss |= dict.fromkeys(sorted(parts, key=_place), site)
         if name == "reduce_sum":
             totals = {_Mark("total", axis) for axis in reduced_axes(equation, operands)}
             return plain | totals if _SCALED in facts else plain | totals | {_TOTAL}

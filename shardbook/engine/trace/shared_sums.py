@@ -18,10 +18,7 @@ from shardbook.model.source import Expression
 def _is_bare(product: Site) -> bool:
     """Not a call that does more, as a layer's may add a bias."""
     node = syntax.node_of(product.calls[0])
-    is_jaxs = syntax.name_called(node) in syntax.PRODUCTS
-    return isinstance(node, ast.BinOp) or (
-        is_jaxs and internals.calls_jax_directly(product.equation)
-    )
+    return syntax.is_a_product(node) and internals.calls_jax_directly(product.equation)
 
 
 def _is_returned(at: Expression) -> bool:

@@ -25,6 +25,7 @@ from shardbook.engine.trace.partial_sums import RESHAPING, SUMS, PartialSums
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trace.sites import Site
 from shardbook.engine.trace.spans import Spans
+from shardbook.engine.trace.split_lookups import split_lookups
 from shardbook.engine.trace.wide_sums import wide_sums
 from shardbook.model.layout import axes_in
 from shardbook.model.observations import (
@@ -90,6 +91,7 @@ class Suspects(Dataflow):
             *unsummed,
             *self._unproven(),
             *local,
+            *split_lookups(self._program, self._shape),
             *Spans(self._program, self._shape).observations,
             *self._misaligned(),
             *self._draws_under_jit(),
@@ -118,9 +120,10 @@ class Suspects(Dataflow):
 
     def _scaled_gradients(self) -> Iterator[OddCollective]:
         later = itertools.dropwhile(lambda site: not site.backward, self.sites.all)
-        if any(site.is_psum and not site.backward for site in later):
-            for total, (cause, axes) in GradientScales(self.sites, self._shape).found.items():
-                yield self._seen(total, cause, axes)
+        if any(x.primitive == "reduce_scatter" if x.backward else x.is_psum for x in later):
+            found = GradientScales(self.sites, self._shape).found
+            for total in sorted(found, key=lambda site: site.number):
+                yield self._seen(total, *found[total])
 
     def _dropped(self) -> Iterator[OddCollective]:
         for call in dropped_collectives(self._program.dropped):
@@ -131,7 +134,8 @@ class Suspects(Dataflow):
     def _unfinished_products(self, partial: PartialSums) -> Iterable[OddCollective]:
         """One for each line with a product, whatever number of layers and sums follow it."""
         found: dict[Source, OddCollective] = {}
-        for cause, ends in (("unfinished", partial.unfinished), ("averaged", partial.averaged)):
+        kinds = {"unfinished": partial.unfinished, "averaged": partial.averaged}
+        for cause, ends in {**kinds, "side by side": partial.side_by_side}.items():
             for total, (product, axis) in ends.items():
                 own, edits = partial.sums.psum_around(product, (axis,))
                 seen = replace(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable
 
 import jax
 
@@ -22,6 +22,7 @@ _TOTAL = (
     "jax.nn.logsumexp(jax.lax.all_gather(jax.nn.logsumexp({z}, {dim}, keepdims=True), {axes}), 0)"
 )
 _OFFSET = "jax.lax.axis_index({axes}) * {length}"
+_OR_ZERO = ".get(mode='fill', fill_value=0, wrap_negative_indices=False)"
 # The call itself goes at the dots.
 _FORMS = {
     **dict.fromkeys(("sum", "dot", "vdot"), "jax.lax.psum(…, {axes})"),
@@ -131,6 +132,37 @@ def whole_form(site: Site, axes: Axes) -> str:
     return opening + syntax.code_of(site.calls[0].filename, call) + closing
 
 
+def _table_and_rows(site: Site) -> ast.Subscript | None:
+    node = syntax.node_of(site.calls[0]) if site.calls else None
+    if not isinstance(node, ast.Subscript) or isinstance(node.slice, ast.Tuple | ast.Slice):
+        return None
+    return node
+
+
+def in_the_whole_table(lookup: Site, axes: Axes) -> list[syntax.Edit]:
+    node, form = (
+        _table_and_rows(lookup),
+        f"jax.lax.all_gather(…, {axes_as_python(axes)}, tiled=True)",
+    )
+    return syntax.around(node.value, form) if node else []
+
+
+def in_its_own_block(lookup: Site, axes: Axes, *, is_summed: bool = False) -> list[syntax.Edit]:
+    """With zeros for other blocks' rows, and a ``psum`` unless one follows."""
+    node, literal = _table_and_rows(lookup), axes_as_python(axes)
+    if not node or any(isinstance(x, ast.Call | ast.BinOp) for x in ast.walk(node.value)):
+        return []
+    table = ast.unparse(node.value)
+    offset = _OFFSET.format(axes=literal, length=f"len({table})")
+    form = f"{table}.at[{syntax.as_operand(node.slice, '…')} - {offset}]{_OR_ZERO}"
+    opening, closing = (form if is_summed else f"jax.lax.psum({form}, {literal})").split("…")
+    outer, inner = syntax.span_of(node), syntax.span_of(node.slice)
+    return [
+        syntax.Edit(outer[:2] + inner[:2], opening),
+        syntax.Edit(inner[2:] + outer[2:], closing),
+    ]
+
+
 def typed_as_equal(gather: Site) -> list[syntax.Edit]:
     if not (gather.call and called(gather) == "all_gather"):
         return []
@@ -171,10 +203,6 @@ def with_its_own_key(draw: Site, axes: Axes) -> Rewritten | None:
         return None
     form = f"jax.random.fold_in(…, jax.lax.axis_index({axes_as_python(axes)}))"
     return draw.statement_with(syntax.around(keys[0], form))
-
-
-def rewritten(sites: Sequence[Site], axes: Axes, means: Container[Site]) -> tuple[Rewritten, ...]:
-    return statements((site, edits_of(site, axes, site in means)) for site in sites)
 
 
 def statements(changes: Iterable[tuple[Site, list[syntax.Edit]]]) -> tuple[Rewritten, ...]:

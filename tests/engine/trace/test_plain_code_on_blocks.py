@@ -1,0 +1,115 @@
+"""One device's code under ``shard_map``. What its errors and findings write must give its result."""
+
+import numpy as np
+import pytest
+from support import with_fix
+
+from shardbook import ShardbookError
+
+SETUP = """\
+rng = np.random.default_rng(0)
+x, up, down, table, heads, out = (
+    jnp.asarray(rng.standard_normal(shape, dtype='float32') / 3)
+    for shape in [(16, 24, 32), (32, 64), (64, 32), (80, 32), (32, 8, 12), (8, 12, 32)]
+)
+ids = jnp.asarray(rng.integers(0, 80, (16, 24)))"""
+MLP = "y = jnp.tanh(x @ up) @ down"
+ATTENTION = """q = jnp.einsum('bsd,dhk->bshk', x, heads)
+o = jnp.einsum('bhst,bthk->bshk', jax.nn.softmax(jnp.einsum('bshk,bthk->bhst', q, q)), q)
+y = jnp.einsum('bshk,hkd->bsd', o, out)"""
+GRADIENT = """def loss(up):
+    o = jnp.tanh(x @ up) @ down
+    return ((o - x) ** 2).mean()
+y = jax.grad(loss)(up)"""
+PROGRAMS = {
+    "a split vocabulary": ("ids[d] table[m] -> y[d]", "y = table[ids]"),
+    "one that has its sum": ("ids[d] table[m] -> y[d]", "y = lax.psum(table[ids - 0], 'm')"),
+    "a table's rows over the batch's axis": ("ids[d] table[d] -> y[d]", "y = table[ids]"),
+    "its columns": ("ids[d] table[_,d] -> y[d]", "y = table[ids] + 1"),
+    "a weight that is whole": ("x[d] up[_,m] down[] -> y[d]", MLP),
+    "two axes on one sum": ("x[d,_,m] up[d,m] -> y[d,_,m]", "y = x @ up"),
+    "attention on two axes": ("x[d] heads[d,m] out[m,_,d] -> y[d]", ATTENTION),
+    "a sum that grad hides": ("x[] up[_,m] down[m] -> y[_,m]", GRADIENT),
+    "classes beside a slice of rows": ("x[d,_,m] ids[] -> y[d,_,m]", "y = x * jax.nn.one_hot(ids, x.shape[-1])"),
+}  # fmt: skip
+
+
+def first_answer(nb, cell):
+    try:
+        return next((x.fix for x in nb.report(cell).findings), None)
+    except ShardbookError as error:
+        return str(error)
+
+
+def assert_close(got, meant):
+    np.testing.assert_allclose(got, meant, atol=1e-4 * np.abs(meant).max())
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_word_for_word_it_ends_with_one_devices_result(bare_nb, name):
+    specs, body = PROGRAMS[name]
+    meant = bare_nb.run("%mesh d=2 m=4", SETUP, body.replace("lax.psum(", "(lambda a, _: a)("), "y")
+    cells = [f"%%shard_map {specs}\n{body}"]
+    while answer := first_answer(bare_nb, cells[-1]):
+        cells.append(with_fix(cells[-1], answer))
+        assert cells[-1] not in cells[:-1] and len(cells) <= 4, answer
+    assert cells[1:]
+    assert_close(bare_nb["y"], meant)
+
+
+GATHER = "lax.all_gather({}, '{}', axis={}, tiled=True)"
+FSDP = "x[d] up[d] -> y[d]", f"x @ {GATHER.format('up', 'd', 0)}", "d", 2
+COLUMNS = "x[] up[_,m] -> y[_,m]", GATHER.format("x @ up", "m", 2), "m", 4
+STEP = "%%shard_map {}\ny = jax.grad(lambda up: {})(up){}"
+MEAN = "(jnp.tanh({}) ** 2).mean()"
+
+
+@pytest.mark.parametrize("flag", ["", " --no-check-vma"])
+@pytest.mark.parametrize(("kind", "severity"), [(FSDP, "note"), (COLUMNS, "warning")])
+def test_a_gathers_gradient_adds_up_the_devices_losses(bare_nb, kind, severity, flag):
+    specs, product, axis, size = kind
+    whole = f"jax.grad(lambda up: {MEAN.format('x @ up')})(up)"
+    meant, loss = bare_nb.run("%mesh d=2 m=4", SETUP, whole), MEAN.format(product)
+    (finding,) = bare_nb.report(STEP.format(specs + flag, loss, "")).findings
+    assert finding.severity == severity and f"{size} times the gradient" in finding.message
+    assert_close(bare_nb["y"], size * meant)
+    divisor = finding.fix.removesuffix(".").split(" by ")[1]
+    right = [(f"{loss} / {divisor}", ""), (loss, f" / {size}"), (loss, f" * {1 / size}")]
+    for parts in right + [(f"lax.pmean({loss}, '{axis}')", "")] * (not flag):
+        assert bare_nb.report(STEP.format(specs + flag, *parts)).findings == []
+        assert_close(bare_nb["y"], meant)
+
+
+def test_a_summed_loss_is_meant_to_be_added_up(bare_nb):
+    specs, product, *_ = FSDP
+    cell = STEP.format(specs, f"jnp.tanh({product}).sum()", "")
+    assert bare_nb.report("%mesh d=2 m=4", SETUP, cell).findings == []
+    assert_close(bare_nb["y"], bare_nb.run("jax.grad(lambda up: jnp.tanh(x @ up).sum())(up)"))
+
+
+def test_a_mean_of_the_gradients_makes_up_for_gathered_rows(bare_nb):
+    loss = "jax.nn.logsumexp(jnp.tanh(x[:, 0] @ up) @ {}.T, 1).mean()"
+    own = loss.format(GATHER.format("jnp.tanh(x[:, 1] @ up)", "d", 0))
+    cell = f"%%shard_map x[d] up[] --no-check-vma -> y[]\ny = lax.pmean(jax.grad(lambda up: {own})(up), 'd')"
+    assert bare_nb.report("%mesh d=2 m=4", SETUP, cell).findings == []
+    whole = loss.format("jnp.tanh(x[:, 1] @ up)")
+    assert_close(bare_nb["y"], bare_nb.run(f"jax.grad(lambda up: {whole})(up)"))
+
+
+def test_parts_that_are_joined_like_blocks_need_a_scatter(bare_nb):
+    cell = f"%%shard_map x[d] up[_,m] down[m] -> y[d,m]\n{MLP}"
+    (finding,) = bare_nb.report("%mesh d=2 m=4", SETUP, cell).findings
+    assert finding.severity == "note" and "psum_scatter" in finding.fix
+    scattered = f"{cell}\ny = lax.psum_scatter(y, 'm', scatter_dimension=1, tiled=True)"
+    assert bare_nb.report(scattered).findings == []
+    assert_close(bare_nb["y"], bare_nb.run(MLP.removeprefix("y = ")))
+    assert bare_nb.report(cell.replace("y[d,m]", "y[(m,d)]")).findings == []
+
+
+@pytest.mark.parametrize(
+    ("made", "lookup"),
+    [("ids % 40", "own"), ("ids % 41", "own"), ("ids", "own % 40"), ("ids", "own.clip(0, 39)")],
+)
+def test_indices_within_the_block_or_padding_are_each_devices_own(bare_nb, made, lookup):
+    cell = f"%%shard_map own[d] table[d] -> y[d]\ny = table[{lookup}]"
+    assert bare_nb.report("%mesh d=2 m=4", SETUP, f"own = {made}", cell).findings == []
