@@ -207,20 +207,18 @@ def _misaligned_earlier(scene: Scene) -> str | None:
 
 
 def _split_unlike(scene: Scene) -> str | None:
-    """Several are split; or one is, and another has its whole shape."""
-    seen = _Operands(scene)
+    """Several are split; or one is, and it would fit if it were whole."""
+    seen, edits = _Operands(scene), list[Edit]()
     split = {node: spec for node, spec in seen.splits.items() if any(spec)}
     words = [
         f"{scene.code(node)} is split as {spec_as_python(spec)}" for node, spec in split.items()
     ]
     for node, spec in split.items():
-        block, sizes = seen.types[node].shape, seen.types[node].sharding.mesh.shape
-        whole = tuple(n * math.prod(sizes[x] for x in axes) for n, axes in zip(block, spec))
-        words += (
-            f"{scene.code(x)} is whole"
-            for x, its in seen.types.items()
-            if its.ndim and its.shape == whole[-its.ndim :] and x not in split
-        )
+        sizes = seen.types[node].sharding.mesh.shape
+        counts = [math.prod(sizes[x] for x in axes) for axes in spec]
+        edits += syntax.around(node, f"jax.numpy.tile(…, {counts})")
+    if edits and scene.after(Fix("", edits)):
+        words += (f"{scene.code(x)} is whole" for x in seen.splits if x not in split)
     advice = "Dimensions that meet here need the same axes, from their specs or their collectives."
     return f"{', and '.join(dict.fromkeys(words))}.\n{advice}" if len(words) > 1 else None
 

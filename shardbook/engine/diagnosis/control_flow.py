@@ -20,7 +20,7 @@ from shardbook.engine.reflect import syntax
 from shardbook.engine.reflect.syntax import Edit
 from shardbook.engine.trace.differing import Carried
 from shardbook.model.layout import axes_in
-from shardbook.model.notation import resharding
+from shardbook.model.notation import axes_as_python, resharding
 from shardbook.model.units import format_axes
 
 _PARAMETERS = {
@@ -154,6 +154,30 @@ def _differ_in_sharding_alone(first: _Side, second: _Side) -> bool:
     return len(set(bare)) == 1
 
 
+def _by_its_blocks(start: _Side, end: _Side, scene: Scene) -> str | None:
+    """A carry that comes as a block and goes as a whole array, or the other way round."""
+    before, after = ([*map(int, re.findall(r"[\[,](\d+)", x.type))] for x in (start, end))
+    changed = [(dim, *pair) for dim, pair in enumerate(zip(before, after)) if pair[0] != pair[1]]
+    if start.role != "start" or len(before) != len(after) or len(changed) != 1:
+        return None
+    (dim, old, new), sizes = changed[0], scene.manual_sizes
+    axes = [axis for axis, size in sizes.items() if max(old, new) == size * min(old, new)]
+    if not axes:
+        return None
+    axis = axes_as_python(axes) if len(axes) == 1 else "axis_name"
+    way = (
+        f"is a block, end the body with jax.lax.all_gather(…, {axis}, axis={dim}, tiled=True)"
+        if new < old
+        else "is a partial sum, end the body with jax.lax.psum_scatter(…, "
+        f"{axis}, scatter_dimension={dim}, tiled=True), or else take this device's part of it"
+    )
+    return (
+        f"A loop's carry changes its shape: {start.path} starts as {start.type} and becomes "
+        f"{end.type}.\nDimension {dim} differs by the number of blocks along {' or '.join(axes)}. "
+        f"If what the body returns {way}."
+    )
+
+
 def _is_in_a_library(scene: Scene) -> bool:
     """A framework's frames are left out, so the scene may be the user's call of one."""
     called = scene.called if isinstance(scene.node, ast.Call) else "scan"
@@ -174,7 +198,10 @@ def unequal_types(text: str, scenes: Sequence[Scene]) -> str | None:
     ]
     each = ((a, _change(a, b)) for pair in pairs for a, b in (pair, pair[::-1]))
     changes = [(side, template) for side, template in each if template]
-    if not changes or not all(_differ_in_sharding_alone(*pair) for pair in pairs):
+    if not all(_differ_in_sharding_alone(*pair) for pair in pairs):
+        each_pair = (_by_its_blocks(*pair, scene) for pair in pairs for scene in scenes[:1])
+        return next(filter(None, each_pair), None)
+    if not changes:
         return None
     (first, second), (side, template) = pairs[0], changes[0]
     along = sorted({*axes_of(first.type)} ^ {*axes_of(second.type)})

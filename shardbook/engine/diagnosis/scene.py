@@ -268,6 +268,11 @@ class Scene:
         return {axis for x in self._blocks_nearby for axis in layouts.manual_axes(x)}
 
     @property
+    def manual_sizes(self) -> dict[str, int]:
+        meshes = ((x.sharding.mesh, layouts.manual_axes(x)) for x in self._blocks_nearby)
+        return {axis: mesh.shape[axis] for mesh, axes in meshes for axis in sorted(axes)}
+
+    @property
     def mesh_axes(self) -> Sequence[str]:
         """Inside a ``shard_map``."""
         return next((x.sharding.mesh.axis_names for x in self._blocks_nearby), ())

@@ -46,6 +46,8 @@ class GradientScales(Blocks):
         self._sizes = sizes
         self._blocks: dict[Site, float] = {}
         """For each transposed mean, the number of devices that it is also divided by."""
+        self._averaged: dict[Site, set[str]] = {}
+        """And the axes of the loss's ``pmean``."""
         super().__init__(sites)
 
     def _factors(self, atom: Var) -> list[tuple[Site, float]] | None:
@@ -119,6 +121,8 @@ class GradientScales(Blocks):
         if not factors or not math.isclose(math.prod(own) * math.prod(shape), 1, rel_tol=1e-3):
             return set()
         self._blocks[site] = round(1 / math.prod(x for _, x in factors) / math.prod(shape), 2)
+        casts = (x for x, _ in factors if x.primitive == internals.VARY and x.collective == "pmean")
+        self._averaged[site] = {axis for x in casts for axis in x.equation.params["axes"]}
         return {_Divided(self._blocks[site]), *(Along(site, -n - 1) for n in range(len(shape)))}
 
     def _met(self, facts: Facts) -> Iterator[_OfAMean]:
@@ -127,8 +131,10 @@ class GradientScales(Blocks):
         for fact in facts:
             if isinstance(fact, Along) and isinstance(fact.what, Site):
                 axes, blocks = splits.get(fact.dim, ()), self._blocks[fact.what]
-                if blocks in (1, self._size(axes)):
-                    yield from (_OfAMean(axis, is_a_share=blocks > 1) for axis in axes)
+                if blocks == self._size(averaged := self._averaged[fact.what]):
+                    yield from (_OfAMean(axis, is_a_share=axis in averaged) for axis in axes)
+                elif blocks == self._size(axes):
+                    yield from (_OfAMean(axis, is_a_share=True) for axis in axes)
 
     def _combined(self, total: Site, means: Sequence[_OfAMean]) -> None:
         axes, are_shares = tuple(x.axis for x in means), means[0].is_a_share

@@ -1,5 +1,7 @@
 """One device's code under ``shard_map``. What its errors and findings write must give its result."""
 
+import re
+
 import numpy as np
 import pytest
 from support import with_fix
@@ -113,3 +115,36 @@ def test_parts_that_are_joined_like_blocks_need_a_scatter(bare_nb):
 def test_indices_within_the_block_or_padding_are_each_devices_own(bare_nb, made, lookup):
     cell = f"%%shard_map own[d] table[d] -> y[d]\ny = table[{lookup}]"
     assert bare_nb.report("%mesh d=2 m=4", SETUP, f"own = {made}", cell).findings == []
+
+
+def test_a_mean_over_the_other_axis_does_not_make_up_for_a_gather(bare_nb):
+    loss = f"lax.pmean({MEAN.format(FSDP[1])}, {{}})"
+    cell = STEP.format("x[(d,m)] up[d] -> y[d]", loss, "")
+    (finding,) = bare_nb.report("%mesh d=2 m=2", SETUP, cell.format("'m'")).findings
+    assert "axis_size('d')" in finding.fix
+    assert bare_nb.report(cell.format(("d", "m"))).findings == []
+    assert_close(bare_nb["y"], bare_nb.run(f"jax.grad(lambda up: {MEAN.format('x @ up')})(up)"))
+
+
+def test_labels_that_lack_two_splits_are_named_and_another_shape_is_left_to_jax(bare_nb):
+    cell = "%%shard_map x[d,m] ids[] -> y[d,m]\ny = x * jax.nn.one_hot(ids, {})"
+    text = bare_nb.refusal("%mesh d=2 m=4", SETUP, cell.format(32))
+    assert "x is split as P('d', 'm', None), and jax.nn.one_hot(ids, 32) is whole" in text
+    with pytest.raises(TypeError) as raised:
+        bare_nb.run(cell.format(31))
+    assert not isinstance(raised.value, ShardbookError)
+
+
+@pytest.mark.parametrize(
+    ("specs", "layer"),
+    [
+        ("x[d,m] up[_,m] down[m] -> y[d,m]", f"jnp.tanh({GATHER.format('h', 'm', 1)} @ up) @ down"),
+        ("x[d] up[] down[_,m] -> y[d] --no-check-vma", "jnp.tanh(h @ up) @ down"),
+    ],
+)
+def test_a_carry_that_becomes_whole_or_a_block(bare_nb, specs, layer):
+    cell = f"%%shard_map {specs}\ny = lax.scan(lambda h, _: ({{}}, None), x, length=2)[0]"
+    text = bare_nb.refusal("%mesh d=2 m=4", SETUP, cell.format(layer))
+    form = re.search(r"jax\.lax\.\w+\(….*?\)", text)[0]
+    assert bare_nb.report(cell.format(form.replace("…", layer))).findings == []
+    assert_close(bare_nb["y"], bare_nb.run("jnp.tanh(jnp.tanh(x @ up) @ down @ up) @ down"))
