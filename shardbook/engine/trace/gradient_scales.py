@@ -101,10 +101,11 @@ class GradientScales(Blocks):
             yield _Scattered(site, "scattered copies", same)
 
     def _may_undo(self, site: Site, step: Equation, axes: Axes) -> bool:
-        """Afterwards, a divisor that is computed may, as Adam's does."""
+        """Afterwards, a divisor or a factor that is computed may, as Adam's does."""
         if step.primitive.name == "mul":
-            numbers = filter(None, map(self.magnitude_of, step.invars))
-            return any(math.isclose(x * self._size(axes), 1) for x in numbers)
+            numbers = [self.magnitude_of(x) for x in step.invars if not shape_of(x)]
+            is_a_share = any(x and math.isclose(x * self._size(axes), 1) for x in numbers)
+            return is_a_share or (None in numbers and not site.backward)
         divisor = self.magnitude_of(step.invars[1])
         if site.backward:
             return divisor == self._size(axes)

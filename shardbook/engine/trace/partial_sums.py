@@ -103,6 +103,9 @@ class PartialSums(Blocks):
         self.side_by_side: dict[Site, Product] = {}
         """Results whose spec joins partial products, as if they were blocks."""
         self.sums = SharedSums()
+        self.rings: set[str] = set()
+        """Along these axes, partial products are passed round, and may so be added up."""
+        self._weighted: set[Product] = set()
         self._layers: set[Product] = set()
         self._in_a_loss: dict[Product, Site] = {}
         """A differentiated scalar is a function of their parts, and no collective has followed."""
@@ -116,7 +119,7 @@ class PartialSums(Blocks):
             # In front, or along a dimension of 1, a spec stacks the devices' own values.
             entries = [*zip(layouts.plain_spec(spec), shape_of(block))][1:]
             joined = {axis for axes, size in entries if size > 1 for axis in axes}
-            laid = (x for x in products if x.axis in joined - split_axes(facts))
+            laid = (x for x in self._weighted & facts if x.axis in joined - split_axes(facts))
             if scope.site and (last := max(laid, key=_place, default=None)):
                 self.side_by_side[scope.site] = last
             self.unsummed.update(x for x in products if x.axis not in spec_axes(spec))
@@ -182,6 +185,7 @@ class PartialSums(Blocks):
         if equation.primitive.name in internals.COLLECTIVE_KINDS:
             over = jaxprs.collective_axes(equation)
             ended = {x for x in facts if isinstance(x, Product) and x.axis in over}
+            self.rings.update(x.axis for x in ended if name == "ppermute")
             is_plain = not (steps or site.backward or equation.params.get("axis_index_groups"))
             if name in SUMS and is_plain:
                 self._end(site, ended, facts)
@@ -218,6 +222,7 @@ class PartialSums(Blocks):
                 self.sums.note(site, summed)
             products = {Product(site, axis) for axis in summed}
             if products and (weight := self.weight_of(equation)) is not None:
+                self._weighted |= products
                 self._layers |= {x for x in products if _is_a_layer(operands, weight, x.axis)}
             return plain | products | {_Mark("partial", axis) for axis in summed}
         if name in ("mul", "div"):

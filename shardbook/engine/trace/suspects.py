@@ -137,6 +137,8 @@ class Suspects(Dataflow):
         kinds = {"unfinished": partial.unfinished, "averaged": partial.averaged}
         for cause, ends in {**kinds, "side by side": partial.side_by_side}.items():
             for total, (product, axis) in ends.items():
+                if axis in partial.rings:
+                    continue
                 own, edits = partial.sums.psum_around(product, (axis,))
                 seen = replace(
                     self._seen(total, cause, [axis]),

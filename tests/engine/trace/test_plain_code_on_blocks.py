@@ -148,3 +148,20 @@ def test_a_carry_that_becomes_whole_or_a_block(bare_nb, specs, layer):
     form = re.search(r"jax\.lax\.\w+\(….*?\)", text)[0]
     assert bare_nb.report(cell.format(form.replace("…", layer))).findings == []
     assert_close(bare_nb["y"], bare_nb.run("jnp.tanh(jnp.tanh(x @ up) @ down @ up) @ down"))
+
+
+RING = "lax.ppermute({}, 'm', [(i, (i - 1) % 4) for i in range(4)])"
+
+
+@pytest.mark.parametrize(
+    ("spec", "steps"),
+    [
+        ("d", f"y = p = h @ down\nfor _ in range(3):\n    p = {RING.format('p')}\n    y += p\ny = lax.pmean(jnp.tanh(y), 'm')"),
+        ("d,m", f"part = lambda k: h.reshape(8, 4, 6, -1)[:, (lax.axis_index('m') + k) % 4] @ down\ny = part(1)\nfor k in range(2, 5):\n    y = {RING.format('y')} + part(k)\ny = jnp.tanh(y)"),
+    ],
+    ids=["all-reduce", "reduce-scatter"],
+)  # fmt: skip
+def test_a_ring_may_add_up_the_parts(bare_nb, spec, steps):
+    cell = f"%%shard_map x[d] up[_,m] down[m] -> y[{spec}]\nh = jnp.tanh(x @ up)\n{steps}"
+    assert bare_nb.report("%mesh d=2 m=4", SETUP, cell).findings == []
+    assert_close(bare_nb["y"], bare_nb.run("jnp.tanh(jnp.tanh(x @ up) @ down)"))
