@@ -37,7 +37,10 @@ from shardbook.model.units import format_axes
 _MOST_LINES = 4
 _AT_FAULT = ("unlike", "diagonal", "pairs")
 """No spec and no later collective makes up for these."""
-_REDUCING = (*REDUCTIONS, "argmax", "argmin", "reduce_and", "reduce_or", "reduce_prod")
+_REDUCING = {
+    *(*REDUCTIONS, "argmax", "argmin", "reduce_and", "reduce_or", "reduce_prod"),
+    *("scatter-add", "scatter-max", "scatter-min", "sort", "top_k", "cumsum", "qr", "geqrf", "svd"),
+}
 _SUMS = ("product", "reduction")
 _Kind = Literal["reduction", "product", "gradient", "gather", "lookup", "other"]
 
@@ -84,9 +87,10 @@ def _kind_of(name: str, site: Site) -> _Kind:
 def _counts(total: Equation, operands: Sequence[Facts], axes: Set[str]) -> tuple[int, int]:
     """How many terms one block's sum has, and how many rows."""
     shape = shape_of(total.invars[0])
-    summed = total.params.get("axes") or total.params.get("dimension_numbers", [[()]])[0][0]
+    is_a_product = total.primitive.name == "dot_general"
+    summed = total.params["dimension_numbers"][0][0] if is_a_product else total.params.get("axes")
     rows = (shape[dim] for dim, own in parts_of(total, operands[:1]) if axes & set(own))
-    return math.prod(shape[dim] for dim in summed), math.prod(rows)
+    return math.prod(shape[dim] for dim in summed or ()), math.prod(rows)
 
 
 def _axes_of(call: Sequence[_Origin]) -> Axes:

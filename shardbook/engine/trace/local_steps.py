@@ -22,6 +22,7 @@ from shardbook.engine.trace.blocks import (
     Blocks,
     parts_of,
     reduced_axes,
+    split_axes,
     splits_in,
 )
 from shardbook.engine.trace.dataflow import NOTHING, Facts, Scope, spec_axes
@@ -166,10 +167,10 @@ class LocalSteps(Blocks):
         site = scope.site.on_a_line
         if name == "axis_index":
             return facts | {_Offset(site)}
-        if name == "iota" and whole_forms.numbers_positions(site):
+        is_of_an_argument = name == "slice" and not self.sites.maker(equation.invars[0])
+        if dims := whole_forms.numbered_by(site, equation, is_of_an_argument=is_of_an_argument):
             self._covered[site].add(())
-            rank = len(equation.params["shape"])
-            return facts | {Along(site, equation.params["dimension"] - rank)}
+            return facts | {Along(site, dim - len(shape_of(equation.outvars[0]))) for dim in dims}
         if name == internals.RANDOM_BITS:  # Keys that are the same have a finding of their own.
             facts = frozenset(x for x in facts if not isinstance(x, Along))
         if name in REDUCTIONS or (name == "dot_general" and not shape_of(equation.outvars[0])):
@@ -275,4 +276,7 @@ class LocalSteps(Blocks):
         for facts, spec, result in zip(results, equation.params["out_specs"], equation.outvars):
             given_out = {x for x in _statistics(facts) if spec_axes(spec).intersection(x.axes)}
             if given_out and not self.is_residual(result):
-                self._excused |= given_out
+                split = split_axes(facts)
+                rows = {x for x in given_out if x.cause == "pairs" and split & {*x.axes}}
+                self._used |= {x: self._used.get(x, x.site) for x in rows}
+                self._excused |= given_out - rows

@@ -14,7 +14,7 @@ from shardbook.engine.interop import dimensions, internals, jaxprs
 from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import shape_of
 from shardbook.engine.trace import whole_forms
-from shardbook.engine.trace.blocks import Axes, Blocks, parts_of
+from shardbook.engine.trace.blocks import Axes, Blocks, parts_of, splits_in
 from shardbook.engine.trace.dataflow import Facts, Scope
 from shardbook.engine.trace.partial_sums import RESHAPING
 from shardbook.engine.trace.program import Program
@@ -106,6 +106,30 @@ class Spans(Blocks):
     def enter(self, operand: Facts) -> Facts:
         return operand | {_DATA}
 
+    def _equation(self, equation: Equation, operands: list[Facts], scope: Scope) -> list[Facts]:
+        site = scope.site
+        is_a_scan = equation.primitive.name == "scan" and scope.manual
+        if is_a_scan and site and not site.backward and (axes := self._recurs(equation, operands)):
+            self._used.setdefault(_Reach("span", site.on_a_line, axes), site.on_a_line)
+        return super()._equation(equation, operands, scope)
+
+    def _recurs(self, scan: Equation, operands: Sequence[Facts]) -> Axes:
+        """The split of its steps, if each step's array depends on those before, as in an RNN."""
+        (body,), (first, count) = jaxprs.bodies(scan), internals.scan_arity(scan)
+
+        def behind(results: Sequence[Var]) -> set[Var]:
+            return jaxprs.needed_for(body, results, lambda _: False)
+
+        given = [*zip(body.invars, scan.invars, operands)][first + count :]
+        steps = {own: splits_in(facts).get(-len(shape_of(x)), ()) for own, x, facts in given}
+        if not any(steps.values()) or scan.params["length"] == 1:
+            return ()
+        stacked = zip(body.outvars[count:], scan.outvars[count:])
+        read = behind([own for own, x in stacked if shape_of(own) and not self.is_residual(x)])
+        carried = zip(body.invars[first : first + count], body.outvars)
+        taken = behind([after for before, after in carried if before in read])
+        return next((axes for own, axes in steps.items() if axes and own in taken), ())
+
     def step(self, equation: Equation, operands: Sequence[Facts], scope: Scope) -> Facts:
         facts, name = super().step(equation, operands, scope), equation.primitive.name
         if not (scope.site and scope.manual and equation.outvars):
@@ -151,6 +175,8 @@ class Spans(Blocks):
         name = equation.primitive.name
         if name in ("argmax", "argmin"):
             return "winner", equation.params["axes"]
+        if called == "associative_scan":
+            return "span", _spanned(equation, called)
         if name == "slice" and called not in _SHIFTS:
             earlier = self._slices[equation.invars[0]]
             dims = {dim for other in earlier for dim in _shifted(equation, other)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 import re
 from collections.abc import Iterable
 
@@ -10,6 +11,8 @@ import jax
 
 from shardbook.analysis.findings.draft import grouped
 from shardbook.engine.interop import internals, jaxprs, versions
+from shardbook.engine.interop.aliases import Equation
+from shardbook.engine.interop.dimensions import shape_of
 from shardbook.engine.reflect import syntax
 from shardbook.engine.trace.blocks import REDUCTIONS, Axes
 from shardbook.engine.trace.sites import Site
@@ -23,12 +26,16 @@ _TOTAL = (
 )
 _OFFSET = "jax.lax.axis_index({axes}) * {length}"
 _OR_ZERO = ".get(mode='fill', fill_value=0, wrap_negative_indices=False)"
+_ADDITIVE = ("sum", "nansum", "dot", "vdot", "count_nonzero", "segment_sum", "bincount")
+_HARMLESS = {"axis", "keepdims", "dtype", "num_segments", "indices_are_sorted", "length", "weights"}
 # The call itself goes at the dots.
 _FORMS = {
-    **dict.fromkeys(("sum", "dot", "vdot"), "jax.lax.psum(…, {axes})"),
+    **dict.fromkeys(_ADDITIVE, "jax.lax.psum(…, {axes})"),
     "mean": "jax.lax.pmean(…, {axes})",
-    "max": "jax.lax.pmax(jax.lax.stop_gradient(…), {axes})",
-    "min": "jax.lax.pmin(jax.lax.stop_gradient(…), {axes})",
+    **dict.fromkeys(("max", "segment_max"), "jax.lax.pmax(jax.lax.stop_gradient(…), {axes})"),
+    **dict.fromkeys(("min", "segment_min"), "jax.lax.pmin(jax.lax.stop_gradient(…), {axes})"),
+    "any": "jax.lax.pmax(…, {axes})",
+    "all": "jax.lax.pmin(…, {axes})",
     "norm": "jax.numpy.sqrt(jax.lax.psum(… ** 2, {axes}))",
     "logsumexp": "jax.nn.logsumexp(jax.lax.all_gather(…, {axes}), 0)",
     "var": f"jax.lax.pmean(… + {_SPREAD}",
@@ -37,7 +44,9 @@ _FORMS = {
 }
 # These become a function of the operand, z.
 _SOFTMAXES = {"softmax": f"jax.numpy.exp({{z}} - {_TOTAL})", "log_softmax": f"{{z}} - {_TOTAL}"}
-_NUMBERING = ("arange", "iota", "broadcasted_iota", "one_hot", "linspace")
+_GRIDS = ("linspace", "logspace", "geomspace", "fftfreq")
+_TRIANGLES = ("tril", "triu", "tri", "eye")
+_NUMBERING = ("arange", "iota", "broadcasted_iota", "one_hot", "indices", *_GRIDS, *_TRIANGLES)
 
 
 def called(site: Site) -> str:
@@ -48,6 +57,8 @@ def described(site: Site) -> str:
     """The function that the user's line names, or what in it makes the step."""
     if (name := called(site)) in (*_FORMS, *_SOFTMAXES, *_NUMBERING):
         return name
+    if site.primitive == "slice":
+        return "The slice"
     steps = (x.primitive.name for x in jaxprs.inside(site.equation))
     if not (step := next((x.removeprefix("reduce_") for x in steps if x in REDUCTIONS), "")):
         return "A dot product"
@@ -60,8 +71,46 @@ def is_flax_norm(site: Site) -> bool:
     return any(x.co_name == "_compute_stats" and "flax" in x.co_filename for x in codes)
 
 
-def numbers_positions(site: Site) -> bool:
-    return called(site) in _NUMBERING
+def _starts_a_table(cut: Site) -> list[int]:
+    """The dimensions of which a slice takes the first few, as of an embedding of positions."""
+    before, after = shape_of(cut.equation.invars[0]), shape_of(cut.equation.outvars[0])
+    starts, node = cut.equation.params["start_indices"], cut.calls and syntax.node_of(cut.calls[0])
+    # A number that is written out does not show that it is the block's length.
+    if not (isinstance(node, ast.Subscript) and syntax.names_in(node.slice)):
+        return []
+    return [dim for dim, start in enumerate(starts) if start == 0 and before[dim] > after[dim] > 1]
+
+
+def numbered_by(site: Site, step: Equation, *, is_of_an_argument: bool) -> list[int]:
+    """The dimensions of a step's result that count positions from the start of an array."""
+    name, shape, primitive = called(site), shape_of(step.outvars[0]), step.primitive.name
+    if name in _GRIDS:
+        return [0] if len(shape) == 1 else []
+    if primitive == "slice":
+        return _starts_a_table(site) if is_of_an_argument and step is site.equation else []
+    # A square one may be a block on the diagonal, which it suits.
+    is_square = name in _TRIANGLES and len(set(shape[-2:])) == 1
+    is_numbering = primitive == "iota" and name in _NUMBERING and not is_square
+    return [step.params["dimension"]] if is_numbering else []
+
+
+def _own_rows(cut: Site, axes: Axes) -> list[syntax.Edit]:
+    """For ``table[:n]``, if it has rows for every device."""
+    table, rows = cut.equation.invars[0], shape_of(cut.equation.outvars[0])[0]
+    count = math.prod(table.aval.sharding.mesh.shape[axis] for axis in axes)
+    match syntax.node_of(cut.calls[0]):
+        case ast.Subscript(array, ast.Slice(None, ast.expr() as stop, None)) as node:
+            if shape_of(table)[0] < rows * count or isinstance(stop, ast.UnaryOp):
+                return []
+            length = syntax.as_operand(stop, ast.unparse(stop))
+            start, end = (
+                _OFFSET.format(axes=axes_as_python(axes), length=length),
+                syntax.span_of(node),
+            )
+            rest = syntax.Edit(syntax.span_of(array)[2:] + end[2:], f", {start}, {length})")
+            is_bare = end[:2] == syntax.span_of(array)[:2]
+            return [syntax.before(node, "jax.lax.dynamic_slice_in_dim("), rest] if is_bare else []
+    return []
 
 
 def _is_plain(call: ast.Call, name: str) -> bool:
@@ -73,8 +122,16 @@ def _is_plain(call: ast.Call, name: str) -> bool:
     if not is_jaxs or syntax.unpacks(call):
         return False
     most = {"norm": 1, "arange": 1, "broadcasted_iota": 3}.get(name, 1 if is_method else 2)
+    most = 3 if name.startswith("segment_") else most
     keywords = {keyword.arg for keyword in call.keywords}
-    return (not is_method) <= len(call.args) <= most and keywords <= {"axis", "keepdims", "dtype"}
+    return (not is_method) <= len(call.args) <= most and keywords <= _HARMLESS
+
+
+def _adds_to_zeros(call: ast.Call) -> bool:
+    match call.func:
+        case ast.Attribute(ast.Subscript(ast.Attribute(start, "at")), "add"):
+            return syntax.name_called(start) in ("zeros", "zeros_like")
+    return False
 
 
 def _length(site: Site, call: ast.Call) -> str:
@@ -90,7 +147,9 @@ def _length(site: Site, call: ast.Call) -> str:
 def edits_of(site: Site, axes: Axes, is_mean: bool) -> list[syntax.Edit]:
     call, name = site.call, called(site)
     if not call:
-        return []
+        return _own_rows(site, axes) if site.primitive == "slice" and site.calls else []
+    if _adds_to_zeros(call):
+        return syntax.around(call, _FORMS["sum"].format(axes=axes_as_python(axes)))
     fields = {"axes": axes_as_python(axes), "length": _length(site, call)}
     if name == "one_hot" and call.args and syntax.is_call_of_jax(call):
         labels = call.args[0]

@@ -32,6 +32,11 @@ PROGRAMS = {
     "two axes on one sum": ("x[d,_,m] up[d,m] -> y[d,_,m]", "y = x @ up"),
     "attention on two axes": ("x[d] heads[d,m] out[m,_,d] -> y[d]", ATTENTION),
     "a sum that grad hides": ("x[] up[_,m] down[m] -> y[_,m]", GRADIENT),
+    "positions for a split sequence": ("x[d,m] -> y[d,m]", "y = x + table[:x.shape[1]]"),
+    "sums by segment": ("x[d] ids[d] -> y[]", "y = jax.ops.segment_sum(x[:, 0], ids[:, 0] % 3, num_segments=3) / jnp.bincount(ids[:, 0] % 3, length=3)[:, None]"),
+    "their largest": ("x[d] ids[d] -> y[]", "y = jax.ops.segment_max(x[:, 0], ids[:, 0] % 3, 3)"),
+    "zeros that are added to": ("x[d,m] ids[d,m] -> y[]", "y = jnp.zeros((80, 32)).at[ids].add(x)"),
+    "counts and tests": ("x[d] -> y[]", "y = jnp.count_nonzero(x > 0) + (x == x.max()).any() + 2 * (x < x.max()).all()"),
     "classes beside a slice of rows": ("x[d,_,m] ids[] -> y[d,_,m]", "y = x * jax.nn.one_hot(ids, x.shape[-1])"),
 }  # fmt: skip
 
@@ -165,3 +170,42 @@ def test_a_ring_may_add_up_the_parts(bare_nb, spec, steps):
     cell = f"%%shard_map x[d] up[_,m] down[m] -> y[{spec}]\nh = jnp.tanh(x @ up)\n{steps}"
     assert bare_nb.report("%mesh d=2 m=4", SETUP, cell).findings == []
     assert_close(bare_nb["y"], bare_nb.run("jnp.tanh(jnp.tanh(x @ up) @ down)"))
+
+
+RECURRENCE = "lax.scan(lambda h, row: (jnp.tanh(h + row),) * 2, 0 * x[0], x)[1]"
+BY_PLACE = {
+    "x * jnp.linspace(0, 1, len(x))[:, None, None]": "linspace on line 2 gives every device the same",
+    "jnp.tril(x[:, 0])": "tril on line 2 gives every device the same",
+    "jnp.abs(x[:, None, 0] - x[None, :, 0]).sum(1)": "covers only the pairs",
+    RECURRENCE: "scan on line 2 covers only each device's block",
+    "lax.associative_scan(jnp.add, x)": "associative_scan on line 2 covers only",
+}
+
+
+@pytest.mark.parametrize("result", BY_PLACE)
+def test_rows_that_depend_on_the_split_have_a_note_unless_it_is_elsewhere(bare_nb, result):
+    meant = bare_nb.run("%mesh d=2 m=4", SETUP, result)
+    (finding,) = bare_nb.report(f"%%shard_map x[d] -> y[d]\ny = {result}").findings
+    assert (finding.code, finding.severity) == ("block-local", "note")
+    assert BY_PLACE[result] in finding.message and not np.allclose(bare_nb["y"], meant, atol=0.01)
+    if "tril" not in result:
+        last = ",".join([*"_" * (meant.ndim - 1), "m"])
+        assert bare_nb.report(f"%%shard_map x[_,_,m] -> y[{last}]\ny = {result}").findings == []
+        assert_close(bare_nb["y"], meant)
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        "x * lax.dynamic_slice_in_dim(jnp.linspace(0, 1, 16), 8 * lax.axis_index('d'), 8)[:, None, None]",
+        "x * (jnp.linspace(0, 1, 8) + lax.axis_index('d'))[:, None, None]",
+        "x[:, 0] * lax.dynamic_slice_in_dim(jnp.tri(16, 32), 8 * lax.axis_index('d'), 8)",
+        "x + table[:x.shape[1]]",
+        "lax.scan(lambda total, row: (total + row, jnp.tanh(row)), 0 * x[0], x)[1]",
+        "lax.scan(lambda w, row: (w - row, (w * row).sum()), 0 * x[0], x)[1]",
+        "lax.scan(lambda n, row: (n + 1, row * n), 0, x)[1]",
+    ],
+)
+def test_their_own_places_and_steps_that_are_apart_have_none(bare_nb, result):
+    cell = f"%%shard_map x[d] table[] -> y[d]\ny = {result}"
+    assert bare_nb.report("%mesh d=2 m=4", SETUP, cell).findings == []
