@@ -16,7 +16,7 @@ from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import shape_of
 from shardbook.engine.reflect import syntax
 from shardbook.engine.reflect.syntax import Edit
-from shardbook.engine.trace import whole_forms
+from shardbook.engine.trace import index_forms, whole_forms
 from shardbook.engine.trace.blocks import (
     REDUCTIONS,
     Axes,
@@ -240,7 +240,7 @@ class Differing(Misalignments):
         if kind == "gradient" or self._sums.is_shared(site):
             return site, []
         if kind == "lookup":
-            return site, whole_forms.in_its_own_block(site, axes)
+            return site, index_forms.in_its_own_block(site, axes)
         return site, whole_forms.edits_of(site, axes, is_mean=site in self._means)
 
     def _advice(self, call: Sequence[_Origin]) -> str:

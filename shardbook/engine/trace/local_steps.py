@@ -26,6 +26,7 @@ from shardbook.engine.trace.blocks import (
     splits_in,
 )
 from shardbook.engine.trace.dataflow import NOTHING, Facts, Scope, spec_axes
+from shardbook.engine.trace.numberings import numbered_by
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trace.sites import Site
 from shardbook.model.notation import axes_as_python
@@ -168,7 +169,7 @@ class LocalSteps(Blocks):
         if name == "axis_index":
             return facts | {_Offset(site)}
         is_of_an_argument = name == "slice" and not self.sites.maker(equation.invars[0])
-        if dims := whole_forms.numbered_by(site, equation, is_of_an_argument=is_of_an_argument):
+        if dims := numbered_by(site, equation, is_of_an_argument=is_of_an_argument):
             self._covered[site].add(())
             return facts | {Along(site, dim - len(shape_of(equation.outvars[0]))) for dim in dims}
         if name == internals.RANDOM_BITS:  # Keys that are the same have a finding of their own.

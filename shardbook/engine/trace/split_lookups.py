@@ -17,7 +17,7 @@ from shardbook.engine.interop import internals, jaxprs
 from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import shape_of
 from shardbook.engine.reflect import syntax
-from shardbook.engine.trace import whole_forms
+from shardbook.engine.trace import index_forms, whole_forms
 from shardbook.engine.trace.blocks import Axes, Blocks, splits_in
 from shardbook.engine.trace.dataflow import NOTHING, Facts, Scope
 from shardbook.engine.trace.partial_sums import RESHAPING
@@ -89,12 +89,12 @@ class _Lookups(Blocks):
         if not site.calls or len(self._splits[site.calls[0]]) > 1 or site in self._branching:
             return []
         if cause == "past the block":
-            return [] if totals else whole_forms.in_the_whole_table(site, axes)
+            return [] if totals else index_forms.in_the_whole_table(site, axes)
         for total in totals:
             maker = self.sites.maker_past(total.equation.invars[0], RESHAPING)
             if not (maker and maker.on_a_line is site and total.collective == "psum"):
                 return []
-        return whole_forms.in_its_own_block(site, axes, is_summed=bool(totals))
+        return index_forms.in_its_own_block(site, axes, is_summed=bool(totals))
 
     def start(self, variable: Var) -> Facts:
         if variable in self._program.constants:

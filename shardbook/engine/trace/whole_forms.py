@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import math
 import re
 from collections.abc import Iterable
 
@@ -11,10 +10,10 @@ import jax
 
 from shardbook.analysis.findings.draft import grouped
 from shardbook.engine.interop import internals, jaxprs, versions
-from shardbook.engine.interop.aliases import Equation
-from shardbook.engine.interop.dimensions import shape_of
 from shardbook.engine.reflect import syntax
 from shardbook.engine.trace.blocks import REDUCTIONS, Axes
+from shardbook.engine.trace.index_forms import OFFSET, own_rows_of
+from shardbook.engine.trace.numberings import NUMBERING
 from shardbook.engine.trace.sites import Site
 from shardbook.model.notation import axes_as_python
 from shardbook.model.observations import Rewritten
@@ -24,29 +23,22 @@ _SPREAD = "({mean} - jax.lax.pmean({mean}, {axes})) ** 2, {axes})"
 _TOTAL = (
     "jax.nn.logsumexp(jax.lax.all_gather(jax.nn.logsumexp({z}, {dim}, keepdims=True), {axes}), 0)"
 )
-_OFFSET = "jax.lax.axis_index({axes}) * {length}"
-_OR_ZERO = ".get(mode='fill', fill_value=0, wrap_negative_indices=False)"
 _ADDITIVE = ("sum", "nansum", "dot", "vdot", "count_nonzero", "segment_sum", "bincount")
 _HARMLESS = {"axis", "keepdims", "dtype", "num_segments", "indices_are_sorted", "length", "weights"}
 # The call itself goes at the dots.
 _FORMS = {
     **dict.fromkeys(_ADDITIVE, "jax.lax.psum(…, {axes})"),
     "mean": "jax.lax.pmean(…, {axes})",
-    **dict.fromkeys(("max", "segment_max"), "jax.lax.pmax(jax.lax.stop_gradient(…), {axes})"),
-    **dict.fromkeys(("min", "segment_min"), "jax.lax.pmin(jax.lax.stop_gradient(…), {axes})"),
-    "any": "jax.lax.pmax(…, {axes})",
-    "all": "jax.lax.pmin(…, {axes})",
+    **dict.fromkeys(("max", "segment_max", "any"), "jax.lax.pmax(…, {axes})"),
+    **dict.fromkeys(("min", "segment_min", "all"), "jax.lax.pmin(…, {axes})"),
     "norm": "jax.numpy.sqrt(jax.lax.psum(… ** 2, {axes}))",
     "logsumexp": "jax.nn.logsumexp(jax.lax.all_gather(…, {axes}), 0)",
     "var": f"jax.lax.pmean(… + {_SPREAD}",
     "std": f"jax.numpy.sqrt(jax.lax.pmean(… ** 2 + {_SPREAD})",
-    **dict.fromkeys(("arange", "iota", "broadcasted_iota"), f"(… + {_OFFSET})"),
+    **dict.fromkeys(("arange", "iota", "broadcasted_iota"), f"(… + {OFFSET})"),
 }
 # These become a function of the operand, z.
 _SOFTMAXES = {"softmax": f"jax.numpy.exp({{z}} - {_TOTAL})", "log_softmax": f"{{z}} - {_TOTAL}"}
-_GRIDS = ("linspace", "logspace", "geomspace", "fftfreq")
-_TRIANGLES = ("tril", "triu", "tri", "eye")
-_NUMBERING = ("arange", "iota", "broadcasted_iota", "one_hot", "indices", *_GRIDS, *_TRIANGLES)
 
 
 def called(site: Site) -> str:
@@ -55,7 +47,7 @@ def called(site: Site) -> str:
 
 def described(site: Site) -> str:
     """The function that the user's line names, or what in it makes the step."""
-    if (name := called(site)) in (*_FORMS, *_SOFTMAXES, *_NUMBERING):
+    if (name := called(site)) in (*_FORMS, *_SOFTMAXES, *NUMBERING):
         return name
     if site.primitive == "slice":
         return "The slice"
@@ -69,48 +61,6 @@ def is_flax_norm(site: Site) -> bool:
     """Those take an ``axis_name``."""
     codes = (code for code, _ in internals.frames(site.equation))
     return any(x.co_name == "_compute_stats" and "flax" in x.co_filename for x in codes)
-
-
-def _starts_a_table(cut: Site) -> list[int]:
-    """The dimensions of which a slice takes the first few, as of an embedding of positions."""
-    before, after = shape_of(cut.equation.invars[0]), shape_of(cut.equation.outvars[0])
-    starts, node = cut.equation.params["start_indices"], cut.calls and syntax.node_of(cut.calls[0])
-    # A number that is written out does not show that it is the block's length.
-    if not (isinstance(node, ast.Subscript) and syntax.names_in(node.slice)):
-        return []
-    return [dim for dim, start in enumerate(starts) if start == 0 and before[dim] > after[dim] > 1]
-
-
-def numbered_by(site: Site, step: Equation, *, is_of_an_argument: bool) -> list[int]:
-    """The dimensions of a step's result that count positions from the start of an array."""
-    name, shape, primitive = called(site), shape_of(step.outvars[0]), step.primitive.name
-    if name in _GRIDS:
-        return [0] if len(shape) == 1 else []
-    if primitive == "slice":
-        return _starts_a_table(site) if is_of_an_argument and step is site.equation else []
-    # A square one may be a block on the diagonal, which it suits.
-    is_square = name in _TRIANGLES and len(set(shape[-2:])) == 1
-    is_numbering = primitive == "iota" and name in _NUMBERING and not is_square
-    return [step.params["dimension"]] if is_numbering else []
-
-
-def _own_rows(cut: Site, axes: Axes) -> list[syntax.Edit]:
-    """For ``table[:n]``, if it has rows for every device."""
-    table, rows = cut.equation.invars[0], shape_of(cut.equation.outvars[0])[0]
-    count = math.prod(table.aval.sharding.mesh.shape[axis] for axis in axes)
-    match syntax.node_of(cut.calls[0]):
-        case ast.Subscript(array, ast.Slice(None, ast.expr() as stop, None)) as node:
-            if shape_of(table)[0] < rows * count or isinstance(stop, ast.UnaryOp):
-                return []
-            length = syntax.as_operand(stop, ast.unparse(stop))
-            start, end = (
-                _OFFSET.format(axes=axes_as_python(axes), length=length),
-                syntax.span_of(node),
-            )
-            rest = syntax.Edit(syntax.span_of(array)[2:] + end[2:], f", {start}, {length})")
-            is_bare = end[:2] == syntax.span_of(array)[:2]
-            return [syntax.before(node, "jax.lax.dynamic_slice_in_dim("), rest] if is_bare else []
-    return []
 
 
 def _is_plain(call: ast.Call, name: str) -> bool:
@@ -144,17 +94,24 @@ def _length(site: Site, call: ast.Call) -> str:
     return next((str(x.params["shape"][x.params["dimension"]]) for x in iotas), "")
 
 
+def _with_a_gradient(site: Site, extreme: str) -> str:
+    """``pmax`` has none, and only a softmax's result does not depend on its maximum."""
+    is_checked = any(versions.typed_varying(x.aval) for x in site.equation.invars)
+    function, keyword = versions.invariant_gather() if is_checked else ("jax.lax.all_gather", "")
+    return f"{function}(…, {{axes}}{keyword and ', '}{keyword}).{extreme}(0)"
+
+
 def edits_of(site: Site, axes: Axes, is_mean: bool) -> list[syntax.Edit]:
     call, name = site.call, called(site)
     if not call:
-        return _own_rows(site, axes) if site.primitive == "slice" and site.calls else []
+        return own_rows_of(site, axes) if site.primitive == "slice" and site.calls else []
     if _adds_to_zeros(call):
         return syntax.around(call, _FORMS["sum"].format(axes=axes_as_python(axes)))
     fields = {"axes": axes_as_python(axes), "length": _length(site, call)}
     if name == "one_hot" and call.args and syntax.is_call_of_jax(call):
         labels = call.args[0]
         opening, closing = ("", "") if isinstance(labels, ast.Name) else ("(", ")")
-        closing += f" - {_OFFSET.format(**fields)}"
+        closing += f" - {OFFSET.format(**fields)}"
         return [syntax.before(labels, opening), syntax.after(labels, closing)]
     if name not in (*_FORMS, *_SOFTMAXES) or not _is_plain(call, name):
         return []
@@ -168,8 +125,8 @@ def edits_of(site: Site, axes: Axes, is_mean: bool) -> list[syntax.Edit]:
             syntax.Edit(inner[2:] + outer[2:], ")"),
         ]
     form = _FORMS["mean" if is_mean and name == "sum" else name]
-    if not site.is_differentiated:
-        form = form.replace("jax.lax.stop_gradient(…)", "…")
+    if site.is_differentiated and name.endswith(("max", "min")):
+        form = _with_a_gradient(site, name[-3:])
     if any(x.aval.dtype.kind == "c" for x in site.equation.invars[:1]):
         form = form.replace("({mean} -", "abs({mean} -")
     given = ", ".join(map(ast.unparse, [*call.args, *call.keywords]))
@@ -189,37 +146,6 @@ def whole_form(site: Site, axes: Axes) -> str:
         return ""
     opening, closing = (edit.text for edit in edits)
     return opening + syntax.code_of(site.calls[0].filename, call) + closing
-
-
-def _table_and_rows(site: Site) -> ast.Subscript | None:
-    node = syntax.node_of(site.calls[0]) if site.calls else None
-    if not isinstance(node, ast.Subscript) or isinstance(node.slice, ast.Tuple | ast.Slice):
-        return None
-    return node
-
-
-def in_the_whole_table(lookup: Site, axes: Axes) -> list[syntax.Edit]:
-    node, form = (
-        _table_and_rows(lookup),
-        f"jax.lax.all_gather(…, {axes_as_python(axes)}, tiled=True)",
-    )
-    return syntax.around(node.value, form) if node else []
-
-
-def in_its_own_block(lookup: Site, axes: Axes, *, is_summed: bool = False) -> list[syntax.Edit]:
-    """With zeros for other blocks' rows, and a ``psum`` unless one follows."""
-    node, literal = _table_and_rows(lookup), axes_as_python(axes)
-    if not node or any(isinstance(x, ast.Call | ast.BinOp) for x in ast.walk(node.value)):
-        return []
-    table = ast.unparse(node.value)
-    offset = _OFFSET.format(axes=literal, length=f"len({table})")
-    form = f"{table}.at[{syntax.as_operand(node.slice, '…')} - {offset}]{_OR_ZERO}"
-    opening, closing = (form if is_summed else f"jax.lax.psum({form}, {literal})").split("…")
-    outer, inner = syntax.span_of(node), syntax.span_of(node.slice)
-    return [
-        syntax.Edit(outer[:2] + inner[:2], opening),
-        syntax.Edit(inner[2:] + outer[2:], closing),
-    ]
 
 
 def typed_as_equal(gather: Site) -> list[syntax.Edit]:

@@ -37,6 +37,8 @@ PROGRAMS = {
     "their largest": ("x[d] ids[d] -> y[]", "y = jax.ops.segment_max(x[:, 0], ids[:, 0] % 3, 3)"),
     "zeros that are added to": ("x[d,m] ids[d,m] -> y[]", "y = jnp.zeros((80, 32)).at[ids].add(x)"),
     "counts and tests": ("x[d] -> y[]", "y = jnp.count_nonzero(x > 0) + (x == x.max()).any() + 2 * (x < x.max()).all()"),
+    "a maximum with a gradient": ("x[d,m] -> y[d,m]", "y = jax.grad(lambda x: jnp.sin(x / x.max(1, keepdims=True)).sum())(x)"),
+    "a minimum, unchecked": ("x[d,m] --no-check-vma -> y[d,m]", "y = jax.grad(lambda x: jnp.sin(x * x.min()).sum())(x)"),
     "classes beside a slice of rows": ("x[d,_,m] ids[] -> y[d,_,m]", "y = x * jax.nn.one_hot(ids, x.shape[-1])"),
 }  # fmt: skip
 
