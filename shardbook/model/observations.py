@@ -526,6 +526,7 @@ LocalCause = Literal[
     "offset",
     "lookup",
     "past the block",
+    "dropped rows",
     "neighbours",
     "span",
     "winner",

@@ -96,6 +96,16 @@ def _of_a_lookup(seen: LocalStep) -> tuple[str, str, str]:
     )
 
 
+def _of_an_update(seen: LocalStep) -> tuple[str, str, str]:
+    return (
+        f"The update on {seen.source.where} has indices past the end of each device's array.",
+        f"They would fit one that is {seen.size} times as long, as before {format_axes(seen.axes)} "
+        "splits it. JAX drops those rows, and raises no error.",
+        "For indices into the whole array, make the call outside shard_map. Or add into zeros of "
+        f"the whole length, and psum_scatter those over {format_axes(seen.axes)}.",
+    )
+
+
 def _of_a_combination(seen: LocalStep) -> tuple[str, str, str]:
     advice = f"For the whole dimension, replace the psum or pmean on {seen.used.where} with:"
     return (
@@ -164,6 +174,7 @@ _TELLERS = {
     "pairs": _of_pairs,
     "positions": _of_positions,
     "offset": _of_an_offset,
+    "dropped rows": _of_an_update,
     **dict.fromkeys(("lookup", "past the block"), _of_a_lookup),
 }
 

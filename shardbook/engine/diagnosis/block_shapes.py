@@ -207,7 +207,7 @@ def _misaligned_earlier(scene: Scene) -> str | None:
 
 
 def _split_unlike(scene: Scene) -> str | None:
-    """Several are split; or one is, and it would fit if it were whole."""
+    """If they would fit as whole arrays."""
     seen, edits = _Operands(scene), list[Edit]()
     split = {node: spec for node, spec in seen.splits.items() if any(spec)}
     words = [
@@ -217,8 +217,9 @@ def _split_unlike(scene: Scene) -> str | None:
         sizes = seen.types[node].sharding.mesh.shape
         counts = [math.prod(sizes[x] for x in axes) for axes in spec]
         edits += syntax.around(node, f"jax.numpy.tile(…, {counts})")
-    if edits and scene.after(Fix("", edits)):
-        words += (f"{scene.code(x)} is whole" for x in seen.splits if x not in split)
+    if not (edits and scene.after(Fix("", edits))):
+        return None
+    words += (f"{scene.code(x)} is whole" for x in seen.splits if x not in split)
     advice = "Dimensions that meet here need the same axes, from their specs or their collectives."
     return f"{', and '.join(dict.fromkeys(words))}.\n{advice}" if len(words) > 1 else None
 

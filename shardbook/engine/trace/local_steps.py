@@ -6,12 +6,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
 from shardbook.engine.interop import dimensions, internals, jaxprs
-from shardbook.engine.interop.aliases import Equation
+from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import shape_of
 from shardbook.engine.reflect import syntax
 from shardbook.engine.trace import whole_forms
@@ -79,6 +80,8 @@ def _is_its_mean(total: Site, division: Equation, count: float) -> bool:
     """Of a plain sum. After a further sum, the count may be that one's."""
     operands, size = total.equation.invars, max(total.equation.outvars[0].aval.size, 1)
     is_as_it_was = operands and division.invars[0].aval.size >= size
+    if total.primitive == "dot_general":
+        return bool(is_as_it_was and shape_of(operands[1])[0] == count)
     return bool(is_as_it_was and operands[0].aval.size == count * size)
 
 
@@ -104,6 +107,8 @@ class LocalSteps(Blocks):
         """Sums that are divided by the block's own count."""
         self._counts: set[_Local] = set()
         """On its own, as of a device's tokens for each expert, one is meant for the block."""
+        self._grams: set[_Local] = set()
+        """These are followed through any step, as a solver, until they multiply the block."""
         self._offsets: dict[Site, Site] = {}
         """For a numbering, the ``axis_index`` of another axis that shifts it."""
         self._first: dict[object, _Local] = {}
@@ -174,17 +179,24 @@ class LocalSteps(Blocks):
             return facts | {Along(site, dim - len(shape_of(equation.outvars[0]))) for dim in dims}
         if name == internals.RANDOM_BITS:  # Keys that are the same have a finding of their own.
             facts = frozenset(x for x in facts if not isinstance(x, Along))
-        if name in REDUCTIONS or (name == "dot_general" and not shape_of(equation.outvars[0])):
+        is_a_gram = name == "dot_general" and self._turned(equation) in self._squared
+        is_a_dot = name == "dot_general" and not shape_of(equation.outvars[0])
+        if name in REDUCTIONS or is_a_dot or is_a_gram:
             if any(predicate & scope.manual for _, predicate in scope.branches):
                 self._branching.add(site)
-            return facts | self._statistic(site, equation, operands)
+            own = self._statistic(site, equation, operands)
+            self._grams |= _statistics(own) if is_a_gram else set()
+            return facts | own
         if name == "dot_general":
+            for local in statistics & self._grams:
+                if split_axes(facts).intersection(local.axes):
+                    self._used.setdefault(local, site)
             self._multiplied(site, equation, operands)
         if name == "gather":
             self._looked_up(site, equation, operands)
         if name not in _HANDING_ON:
-            self._excused |= statistics
-            return facts - statistics
+            self._excused |= (unknown := statistics - self._grams)
+            return facts - unknown - self._grams.intersection(self._used)
         if name == "div" and (count := self.magnitude_of(equation.invars[1])):
             self._means |= {x.site for x in statistics if _is_its_mean(x.site, equation, count)}
         if name in dimensions.BY_ELEMENT and len(operands) > 1:
@@ -192,6 +204,19 @@ class LocalSteps(Blocks):
             totals = (x for x in _statistics(ended) if whole_forms.described(x.site) == "sum")
             return facts - ended | set(map(_Shares, totals))
         return facts
+
+    def _turned(self, product: Equation) -> Var | None:
+        """The matrix ``x`` of ``x.T @ y``."""
+        maker = self.sites.maker(product.invars[0])
+        if not (maker and maker.primitive == "transpose" and product.invars[0].aval.ndim == 2):
+            return None
+        return maker.equation.invars[0] if jaxprs.is_variable(maker.equation.invars[0]) else None
+
+    @cached_property
+    def _squared(self) -> set[Var]:
+        """Each ``x`` of an ``x.T @ x``. Other sums over rows are often a device's own."""
+        products = (x.equation for x in self.sites.all if x.primitive == "dot_general")
+        return {x.invars[1] for x in products if self._turned(x) is x.invars[1]}
 
     def _added_up(self, total: Site, statistics: set[_Local]) -> None:
         """A maximum or a variance goes into a psum just as its call gave it."""

@@ -1,9 +1,10 @@
-"""Lookups along a split, by indices that count from the start of the whole array."""
+"""Lookups and updates along a split, by indices that count from the start of the whole array."""
 
 from __future__ import annotations
 
 import ast
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardbook.analysis.findings.draft import grouped
-from shardbook.engine.interop import internals, jaxprs
+from shardbook.engine.interop import dimensions, internals, jaxprs
 from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import shape_of
 from shardbook.engine.reflect import syntax
@@ -40,7 +41,7 @@ class _Indices(NamedTuple):
 class _Lookup(NamedTuple):
     """Also a fact of its rows."""
 
-    cause: Literal["lookup", "past the block"]
+    cause: Literal["lookup", "past the block", "dropped rows"]
     site: Site
     axes: Axes
 
@@ -48,8 +49,11 @@ class _Lookup(NamedTuple):
 def _keeps_indices(name: str, site: Site) -> bool:
     """A lookup's own first steps only let an index be negative."""
     is_an_index = site.calls and isinstance(syntax.node_of(site.calls[0]), ast.Subscript)
-    is_a_lookup = is_an_index or internals.operation_name(site.equation).startswith("take")
-    return name != "gather" if is_a_lookup else name in RESHAPING
+    is_a_take = internals.operation_name(site.equation).startswith("take")
+    is_an_update = site.call and re.search(r"segment_\w+$|\.at\[", ast.unparse(site.call.func))
+    if is_an_index or is_a_take or is_an_update:
+        return not name.startswith(("gather", "scatter"))
+    return name in RESHAPING
 
 
 class _Lookups(Blocks):
@@ -88,8 +92,12 @@ class _Lookups(Blocks):
         (cause, site, axes), totals = lookup, self._found[lookup]
         if not site.calls or len(self._splits[site.calls[0]]) > 1 or site in self._branching:
             return []
-        if cause == "past the block":
-            return [] if totals else index_forms.in_the_whole_table(site, axes)
+        if cause != "lookup":
+            return (
+                []
+                if totals or cause == "dropped rows"
+                else index_forms.in_the_whole_table(site, axes)
+            )
         for total in totals:
             maker = self.sites.maker_past(total.equation.invars[0], RESHAPING)
             if not (maker and maker.on_a_line is site and total.collective == "psum"):
@@ -118,6 +126,8 @@ class _Lookups(Blocks):
         if name in ("rem", "div", "and"):
             facts -= {_GIVEN}
         facts -= NOTHING if name in _KEEPING_ROWS else lookups
+        if name.startswith("scatter") and not scope.site.backward:
+            self._updated(scope.site.on_a_line, equation, operands)
         if name != "gather" or scope.site.backward:
             return facts
         if any(predicate & scope.manual for _, predicate in scope.branches):
@@ -139,6 +149,17 @@ class _Lookups(Blocks):
                 self._found.setdefault(lookup, set())
                 yield lookup
 
+    def _updated(self, site: Site, equation: Equation, operands: Sequence[Facts]) -> None:
+        """An array that is made with the block's length, as by ``segment_sum``, shows no split."""
+        shape, varying = (
+            shape_of(equation.invars[0]),
+            tuple(x for x in self._shape if x in operands[1]),
+        )
+        for dim in dimensions.updated(equation)[:1]:
+            axes = splits_in(operands[0]).get(dim - len(shape)) or varying
+            if axes and self._pass(operands[1], shape[dim], axes):
+                self._found.setdefault(_Lookup("dropped rows", site, axes), set())
+
     def _pass(self, index: Facts, length: int, axes: Axes) -> bool:
         """The block's end, by their values. Its length, or the whole one, may only mark padding."""
         inputs = zip(self._program.input_variables, self._program.inputs)
@@ -149,5 +170,6 @@ class _Lookups(Blocks):
 
 def split_lookups(program: Program, shape: Mapping[str, int]) -> Iterator[LocalStep]:
     maps = (site.equation for site in program.sites.all if site.primitive == "shard_map")
-    if any(x.primitive.name == "gather" for each in maps for x in jaxprs.inside(each)):
+    names = (x.primitive.name for each in maps for x in jaxprs.inside(each))
+    if any(name.startswith(("gather", "scatter")) for name in names):
         yield from _Lookups(program, shape).observations

@@ -101,10 +101,17 @@ def _with_a_gradient(site: Site, extreme: str) -> str:
     return f"{function}(…, {{axes}}{keyword and ', '}{keyword}).{extreme}(0)"
 
 
+def _of_an_operator(site: Site, axes: Axes, is_mean: bool) -> list[syntax.Edit]:
+    if syntax.is_a_product(node := syntax.node_of(site.calls[0])):
+        form = _FORMS["mean" if is_mean else "sum"]
+        return syntax.around(node, form.format(axes=axes_as_python(axes)))
+    return own_rows_of(site, axes) if site.primitive == "slice" else []
+
+
 def edits_of(site: Site, axes: Axes, is_mean: bool) -> list[syntax.Edit]:
     call, name = site.call, called(site)
     if not call:
-        return own_rows_of(site, axes) if site.primitive == "slice" and site.calls else []
+        return _of_an_operator(site, axes, is_mean) if site.calls else []
     if _adds_to_zeros(call):
         return syntax.around(call, _FORMS["sum"].format(axes=axes_as_python(axes)))
     fields = {"axes": axes_as_python(axes), "length": _length(site, call)}

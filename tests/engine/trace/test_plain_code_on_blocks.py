@@ -39,6 +39,10 @@ PROGRAMS = {
     "counts and tests": ("x[d] -> y[]", "y = jnp.count_nonzero(x > 0) + (x == x.max()).any() + 2 * (x < x.max()).all()"),
     "a maximum with a gradient": ("x[d,m] -> y[d,m]", "y = jax.grad(lambda x: jnp.sin(x / x.max(1, keepdims=True)).sum())(x)"),
     "a minimum, unchecked": ("x[d,m] --no-check-vma -> y[d,m]", "y = jax.grad(lambda x: jnp.sin(x * x.min()).sum())(x)"),
+    "a vector's square": ("x[d] -> y[d]", "v = x.ravel()\ny = x / (v @ v)"),
+    "whitening": ("up[d] -> y[d]", "y = up[:, :4]\ny = y @ jnp.linalg.inv(y.T @ y / len(y))"),
+    "least squares": ("down[d] -> y[d]", "a, b = down[:, :4], down[:, 4]\ny = b - a @ jnp.linalg.solve(a.T @ a, a.T @ b)"),
+    "orthogonalizing": ("up[d] -> y[d]", "y = up / 9\nfor _ in range(2):\n    y = 1.5 * y - y @ (y.T @ y) / 2"),
     "classes beside a slice of rows": ("x[d,_,m] ids[] -> y[d,_,m]", "y = x * jax.nn.one_hot(ids, x.shape[-1])"),
 }  # fmt: skip
 
@@ -211,3 +215,13 @@ def test_rows_that_depend_on_the_split_have_a_note_unless_it_is_elsewhere(bare_n
 def test_their_own_places_and_steps_that_are_apart_have_none(bare_nb, result):
     cell = f"%%shard_map x[d] table[] -> y[d]\ny = {result}"
     assert bare_nb.report("%mesh d=2 m=4", SETUP, cell).findings == []
+
+
+def test_rows_that_an_update_drops_are_known_by_their_indices(bare_nb):
+    cell = "%%shard_map x[d] ids[d] table[d] -> y[d]\ny = jax.ops.segment_sum(x[:, 0], ids[:, 0], len(table))"
+    (finding,) = bare_nb.report("%mesh d=2 m=4", SETUP, cell).findings
+    assert "JAX drops those rows" in finding.message and "psum_scatter" in finding.fix
+    whole = cell.replace("len(table))", "80)\ny = lax.psum_scatter(y, 'd', tiled=True)")
+    assert bare_nb.report(whole).findings == []
+    assert_close(bare_nb["y"], bare_nb.run("jax.ops.segment_sum(x[:, 0], ids[:, 0], 80)"))
+    assert bare_nb.report("ids %= 41", cell).findings == []

@@ -118,7 +118,7 @@ def test_a_residual_is_not_returned_in_that_sense(bare_nb):
     [
         "x / x.std(1, keepdims=True, ddof=1)",
         "lax.while_loop(lambda y: y.max() > 1, lambda y: y / abs(y).sum(), x)",
-        "x / (x[:, 0] @ x[:, 0])",
+        "x / jnp.inner(x[:, 0], x[:, 0])",
         "x / (lambda y: y + 1)(x).std()",
         "x / jnp.linalg.norm(x, 1, axis=1, keepdims=True)",
         "x * jnp.linspace(0, 1, x.shape[1], endpoint=False)",
