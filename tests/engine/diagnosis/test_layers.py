@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from support import with_fix
 
 from shardbook import ShardbookError
+from shardbook.engine.interop.versions import VERSION
 
 SETUP = """
 a = np.random.default_rng(0).standard_normal((8, 4), dtype='float32')
@@ -65,3 +67,23 @@ def f(a):
         bare_nb.run(SETUP, closed, "shardbook.explain(f, a)")
     bare_nb.run(source.format("nnx", "lambda m, v: m(v)", "norm"))
     np.testing.assert_allclose(*bare_nb.run("jax.jit(f)(a), normed"), atol=1e-4)
+
+
+@pytest.mark.skipif(VERSION < (0, 10, 2), reason="JAX 0.7.2 does not refuse it.")
+def test_gathering_an_nnx_module_for_a_vmap_says_that_it_is_copied(bare_nb, nnx):
+    source = """from flax import nnx
+mesh = shardbook.mesh(x=4, explicit=True)
+put = lambda array: jax.device_put(array, jax.NamedSharding(mesh, P('x')))
+layer = nnx.Linear(8, 8, use_bias=False, rngs=nnx.Rngs(0))
+layer.kernel.value, rows = put(layer.kernel.value), put(np.ones((4, 8), 'float32'))
+def f(layer, rows):
+    return jax.vmap(lambda layer, row: layer(row), (None, 0))(layer, rows)"""
+    call = "with jax.set_mesh(mesh): shardbook.explain(f, layer, rows)"
+    text = bare_nb.refusal(source, call)
+    assert "Gather layer over x" in text and "That copies the module" in text
+    got = bare_nb.run(
+        with_fix(source, text), call, "with jax.set_mesh(mesh): c = f(layer, rows)", "c"
+    )
+    np.testing.assert_allclose(
+        got, np.ones((4, 8)) @ np.asarray(bare_nb["layer"].kernel.value), atol=1e-5
+    )
