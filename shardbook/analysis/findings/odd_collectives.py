@@ -97,7 +97,8 @@ def _scaled_gradient(seen: OddCollective) -> tuple[str, str, str]:
             f"The gradient of all_gather on {where} adds up {seen.size} {what}.",
             f"Each device along {along} {whose}, and JAX sums their gradients for a gathered "
             f"array. That is {seen.size} times the gradient of the mean over the devices.",
-            f"For that, divide the loss by jax.lax.axis_size({axes_as_python(seen.axes)}).",
+            "For the gradient of that mean, divide the loss by "
+            f"jax.lax.axis_size({axes_as_python(seen.axes)}).",
         )
     if seen.cause == "summed gradients":
         return (

@@ -37,6 +37,7 @@ _BRANCH = re.compile(
     rf"output of (\w+ ?\d*?)(?: at path (\S+))? has type ({TYPE}) but the corresponding output of "
     rf"(\w+) has type ({TYPE})"
 )
+_FOR_ONE_CARRY = "But if all devices are to have the same carry, a collective is missing."
 _ON_THE_MESH = (
     "jax.tree.map(lambda leaf: jax.sharding.reshard(leaf, jax.typeof(leaf).sharding.spec), …)"
 )
@@ -116,6 +117,10 @@ def _missing_sum(scene: Scene, axes: Sequence[str]) -> Carried | None:
     body = scene.body_so_far()
     body.of_result(traced.closed, traced.arguments)
     return body.carried(axes)
+
+
+def _with_its_sum(carried: Carried) -> str:
+    return f"{carried.reason.cause} The loop's next step takes that.\n{carried.reason.fix}"
 
 
 def _fixes(scene: Scene, changes: Sequence[tuple[_Side, str]], sentence: str) -> Iterator[Fix]:
@@ -232,11 +237,8 @@ def unequal_types(text: str, scenes: Sequence[Scene]) -> str | None:
             yield from _fixes(scene, way, sentence)
 
     carried = _missing_sum(scenes[0], along) if along and side.role == "start" and scenes else None
-    missing = (
-        carried and f"{carried.reason.cause} The loop's next step takes that.\n{carried.reason.fix}"
-    )
     if carried and carried.is_a_layer:
-        return f"{cause}\n{missing}"
+        return f"{cause}\n{_with_its_sum(carried)}"
     solved = solve(scenes, fixes)
     if solved and along and side.role != "start" and (call := _forgetful_call(solved.traced)):
         cause += (
@@ -249,10 +251,8 @@ def unequal_types(text: str, scenes: Sequence[Scene]) -> str | None:
         advice = worded(solved, advice)
     if scenes and _is_in_a_library(scenes[0]) and (along or not _is_at_hand(solved)):
         advice += f"\n{IN_A_LIBRARY if along else AROUND_A_LIBRARY}"
-    if missing:
-        advice += (
-            f"\nBut if all devices are to have the same carry, a collective is missing. {missing}"
-        )
+    if carried:
+        advice += f"\n{_FOR_ONE_CARRY} {_with_its_sum(carried)}"
     return f"{cause}\n{advice}"
 
 

@@ -147,10 +147,10 @@ def _moved_split(all_to_all: Equation, operand: Facts, axes: Axes) -> Iterator[A
         yield Along(axes, cut, is_merged=cut in splits_in(operand))
 
 
-def _is_in_an_einsum(site: Site) -> bool:
-    return (
-        syntax.name_called(site.call) == "einsum" and len(site.call.args if site.call else ()) > 2
-    )
+def _ends_a_product(transpose: Site) -> bool:
+    """An ``einsum`` of several arrays may put its result's dimensions in order so."""
+    call = transpose.call
+    return bool(call and syntax.name_called(call) == "einsum" and call.args[2:])
 
 
 class Blocks(Dataflow):
@@ -188,8 +188,7 @@ class Blocks(Dataflow):
         (summed, kept), ends = product.params["dimension_numbers"], []
         for atom, dims in zip(product.invars, summed):
             maker = self.sites.maker_past(atom, (*internals.CASTS, "convert_element_type"))
-            # An einsum may end with a transpose of its own.
-            is_turned = maker and maker.primitive == "transpose" and not _is_in_an_einsum(maker)
+            is_turned = maker and maker.primitive == "transpose" and not _ends_a_product(maker)
             if kept[0] or is_turned:
                 return None
             ends.append((0 in dims, len(shape_of(atom)) - 1 in dims))

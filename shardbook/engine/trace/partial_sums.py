@@ -115,20 +115,22 @@ class PartialSums(Blocks):
     def leave(self, equation: Equation, results: Sequence[Facts], scope: Scope) -> None:
         blocks = jaxprs.bodies(equation)[0].outvars
         for facts, spec, block in zip(results, equation.params["out_specs"], blocks):
-            products = [x for x in facts if isinstance(x, Product)]
-            # In front, or along a dimension of 1, a spec stacks the devices' own values.
-            entries = [*zip(layouts.plain_spec(spec), shape_of(block))][1:]
-            joined = {axis for axes, size in entries if size > 1 for axis in axes}
-            laid = (x for x in self._weighted & facts if x.axis in joined - split_axes(facts))
-            if scope.site and (last := max(laid, key=_place, default=None)):
-                self.side_by_side[scope.site] = last
+            products = (x for x in facts if isinstance(x, Product))
             self.unsummed.update(x for x in products if x.axis not in spec_axes(spec))
             if scope.site:
                 self._end_as_a_block(scope.site, facts, spec_axes(spec))
-                # Under grad, the loss is no result, so no spec shows that it differs.
-                for product, loss in self._in_a_loss.items():
-                    if product in facts and product.axis in spec_axes(spec):
-                        self.unfinished.setdefault(loss, product)
+                self._end_side_by_side(scope.site, facts, spec, block)
+            # Under grad, the loss is no result, so no spec shows that it differs.
+            for product, loss in self._in_a_loss.items():
+                if product in facts and product.axis in spec_axes(spec):
+                    self.unfinished.setdefault(loss, product)
+
+    def _end_side_by_side(self, site: Site, facts: Facts, spec: PartitionSpec, block: Var) -> None:
+        """In front, or along a dimension of 1, a spec only stacks the devices' own values."""
+        entries = [*zip(layouts.plain_spec(spec), shape_of(block))][1:]
+        joined = {axis for axes, size in entries if size > 1 for axis in axes} - split_axes(facts)
+        if parts := [x for x in self._weighted & facts if x.axis in joined]:
+            self.side_by_side[site] = max(parts, key=_place)
 
     def placed(self, spec: PartitionSpec | None, block: Var, manual: frozenset[str]) -> Facts:
         facts = super().placed(spec, block, manual)
