@@ -24,7 +24,7 @@ _NUMBER = r"-?(\d[\d.e+-]*|True|False|j?np\.inf)"
 
 def _counts_rows(origins: Origins, run: Run, index: ast.expr) -> bool:
     code, program = ast.unparse(index).removesuffix("[:, None]"), origins.program
-    match ast.parse(code, mode="eval").body:
+    match index.value if isinstance(index, ast.Subscript) and code != ast.unparse(index) else index:
         case ast.Call(ast.Attribute(attr="arange"), [length], keywords):
             return not isinstance(length, ast.Starred) and all(x.arg == "dtype" for x in keywords)
     if not code.isidentifier():
