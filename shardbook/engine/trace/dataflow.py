@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from shardbook.engine.interop import internals, jaxprs, lineax
@@ -105,7 +106,8 @@ class Dataflow:
             if not (maker and maker.primitive in internals.RELABELLING):
                 return None
             atom = maker.equation.invars[0]
-        return None if atom.aval.shape else abs(complex(atom.val))
+        is_a_number = not atom.aval.shape and jnp.issubdtype(atom.aval.dtype, jnp.number)
+        return abs(complex(atom.val)) if is_a_number else None
 
     def is_residual(self, variable: Var) -> bool:
         """Whether only a derivative takes it, also outside the body that returns it."""

@@ -259,9 +259,8 @@ class Suspects(Dataflow):
             site = self.sites.maker(variable)
             if site and site.backward and site not in seen:
                 seen.add(site)
-                if site.primitive == "div" and _is_multiple(
-                    site.equation.invars[1], self._size(axes)
-                ):
+                divisor = site.primitive == "div" and self.magnitude_of(site.equation.invars[1])
+                if divisor and divisor % self._size(axes) == 0:
                     return True
                 pending += site.equation.invars
             elif jaxprs.is_variable(variable) and not site:
@@ -346,7 +345,3 @@ def _is_vmapped_rbg(equation: Equation) -> bool:
     """Under ``vmap``, these generators draw everything from the first key."""
     keys = equation.invars[0].aval
     return "rbg" in str(keys.dtype) and keys.size > 1
-
-
-def _is_multiple(divisor: Var, size: int) -> bool:
-    return not jaxprs.is_variable(divisor) and float(divisor.val) % size == 0
