@@ -11,6 +11,13 @@ from shardbook.analysis.ragged import FaultKind, faults
 from shardbook.model.exchange import Exchange
 
 
+class Feeder(NamedTuple):
+    """An exchange from whose result a value is computed."""
+
+    site: int
+    keeps_rows: bool
+
+
 class Place(NamedTuple):
     device: int
     row: int
@@ -91,10 +98,14 @@ def _through(device: int, arrivals: list[_Slice], departures: list[_Slice]) -> I
                 )
 
 
+def _continues(first: Exchange, second: Exchange) -> bool:
+    keys = {(e.groups, e.stage, e.iteration) for e in (first, second)}
+    return len(keys) == 1 and first is not second and first.output_rows == second.operand_rows
+
+
 def returns(dispatch: Exchange, combine: Exchange) -> bool:
     """Whether the rows that are sent on go back to their senders: all, or most in equal numbers."""
-    keys = {(e.groups, e.stage, e.iteration) for e in (dispatch, combine)}
-    if len(keys) > 1 or dispatch is combine or dispatch.output_rows != combine.operand_rows:
+    if not _continues(dispatch, combine):
         return False
     if any(fault.kind is FaultKind.OVERLAP for e in (dispatch, combine) for fault in faults(e)):
         return False  # Nobody can say which of two rows survives.
@@ -104,15 +115,19 @@ def returns(dispatch: Exchange, combine: Exchange) -> bool:
 
 
 def paired(
-    exchanges: Sequence[Exchange], feeders: Mapping[int | None, Collection[int]]
+    exchanges: Sequence[Exchange], feeders: Mapping[int | None, Collection[Feeder]]
 ) -> tuple[Exchange, ...]:
-    """``feeders`` has, by site, the sites of the exchanges from which its operand is computed."""
+    """``feeders`` has, by site, those of the operand."""
     found, free = list(exchanges), dict[tuple[int | None, int | None], int]()
     for number, exchange in enumerate(exchanges):
-        keys = ((site, exchange.iteration) for site in sorted(feeders[exchange.site], reverse=True))
-        key = next((k for k in keys if k in free and returns(found[free[k]], exchange)), None)
-        if key:
-            found[number] = replace(exchange, answers=free.pop(key))
+        own = feeders[exchange.site]
+        keys = ((x.site, exchange.iteration) for x in sorted(own, reverse=True))
+        earlier = {key: found[free[key]] for key in keys if key in free}
+        if key := next((k for k, x in earlier.items() if _continues(x, exchange)), None):
+            keeps_rows = Feeder(key[0], keeps_rows=False) not in own
+            found[number] = replace(exchange, follows=free[key], keeps_rows=keeps_rows)
+        if key := next((k for k, x in earlier.items() if returns(x, exchange)), None):
+            found[number] = replace(found[number], answers=free.pop(key))
         else:
             free[exchange.site, exchange.iteration] = number
     return tuple(found)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
@@ -75,7 +75,7 @@ def _overlaps(transfers: Sequence[Transfer]) -> Iterator[Fault]:
             furthest[t.dst] = t
 
 
-def _is_sound(exchange: Exchange) -> bool:
+def is_sound(exchange: Exchange) -> bool:
     """The same checks on whole arrays, since nearly every exchange passes them."""
     peers = len(exchange.groups[0])
     shape = len(exchange.groups), peers, peers, exchange.slices_per_peer
@@ -94,7 +94,7 @@ def _is_sound(exchange: Exchange) -> bool:
 
 
 def faults(exchange: Exchange) -> tuple[Fault, ...]:
-    if _is_sound(exchange):
+    if is_sound(exchange):
         return ()
     found = []
     for t in exchange.slots:
@@ -109,16 +109,9 @@ def faults(exchange: Exchange) -> tuple[Fault, ...]:
     return (*found, *_overlaps(exchange.slots))
 
 
-def offsets_from_receivers(exchange: Exchange) -> dict[int, list[int]] | None:
-    """Each device's right output offsets, if the given ones say where it receives."""
-    offsets = dict(zip(exchange.devices, exchange.arguments[:, 2].tolist()))
-    swapped = [t._replace(dst_offset=offsets[t.dst][t.recv_slot]) for t in exchange.slots]
-    if any(_overlaps(swapped)) or any(any(_bounds(exchange, t)) for t in swapped):
-        return None
-    right: dict[int, list[int]] = defaultdict(list)
-    for t in swapped:
-        right[t.src].append(t.dst_offset)
-    return right
+def sends_rows_twice(exchange: Exchange) -> bool:
+    reads = sorted((t.src, t.src_offset, t.size) for t in exchange.slots if t.size > 0)
+    return any(a[0] == b[0] and a[1] + a[2] > b[1] for a, b in itertools.pairwise(reads))
 
 
 def with_run_time_bytes(

@@ -12,6 +12,17 @@ import numpy as np
 from shardbook.model.source import Source
 
 ARRAY_NAMES = ("input_offsets", "send_sizes", "output_offsets", "recv_sizes")
+GAP = "\0"
+
+
+class Call(NamedTuple):
+    """The statement that makes an exchange."""
+
+    where: str
+    statement: str
+    """With ``GAP`` and its place instead of each of the four arrays."""
+    arrays: tuple[str, ...]
+    groups: str
 
 
 class Transfer(NamedTuple):
@@ -47,6 +58,14 @@ class Exchange:
     recomputed: bool = False
     answers: int | None = None
     """Of a combine: the number of the exchange whose rows it returns."""
+    follows: int | None = None
+    """The number of an unanswered exchange whose result became its operand."""
+    keeps_rows: bool = False
+    """Whether each row kept its place in between."""
+    row_size: int = 0
+    call: Call | None = None
+    is_derived: bool = False
+    """JAX made it from another, for a gradient."""
 
     @cached_property
     def devices(self) -> tuple[int, ...]:
@@ -98,6 +117,11 @@ class Exchange:
         for start in range(0, count, peers):
             matrix[start : start + peers, start : start + peers] = sizes[start : start + peers]
         return matrix
+
+    @property
+    def most_load(self) -> int:
+        """The rows that the busiest receiver is sent."""
+        return int(self.traffic.sum(axis=0).max())
 
     @property
     def imbalance(self) -> float:

@@ -58,7 +58,7 @@ FIXES = {
         SEND.format(3, "ones * (_me < 3), _me * ones, ones * (np.arange(4) < 3)"), "np.tile(blocks[:3, 0], (4, 1))",
     ),
     "tell the senders": (
-        "ragged-overlap", SEND.format(4, "ones, jnp.arange(4), ones"), "all_to_all(output_offsets, 'x', 0, 0, tiled=True)",
+        "ragged-overlap", SEND.format(4, "ones, jnp.arange(4), ones"), "all_to_all(landings, 'x', 0, 0, tiled=True)",
         SEND.format(4, "ones, lax.all_to_all(jnp.arange(4), 'x', 0, 0, tiled=True), ones"), FIRSTS,
     ),
     "ragged_offsets": (

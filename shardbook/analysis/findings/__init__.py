@@ -73,7 +73,9 @@ RULES = {
     "same-key": Rule("warning", manual.same_keys),
     "hidden-psum": Rule("warning", manual.hidden_psums),
     "misaligned-blocks": Rule("warning", misaligned.misaligned_blocks),
-    "suspect-collective": Rule("warning", odd_collectives.suspect_collectives),
+    "suspect-collective": Rule(
+        "warning", _all(odd_collectives.suspect_collectives, exchanges.wrong_ways_back)
+    ),
     "block-local": Rule("note", local_steps.local_steps),
     "unreadable-hlo": Rule("warning", compiler.unreadable),
     "recompiles": Rule("warning", recompiles.recompilations),

@@ -26,6 +26,7 @@ from shardbook.engine.ops import taps
 from shardbook.engine.reflect import syntax
 from shardbook.engine.trace.feeders import Feeders
 from shardbook.engine.trace.program import Program
+from shardbook.engine.trace.ragged_calls import call_of, is_derived
 from shardbook.engine.trace.sites import Site
 from shardbook.model.exchange import Exchange
 
@@ -192,8 +193,8 @@ class Probe:
             tuple(group[i] for i in subset) for group in mesh.groups(axes) for subset in subsets
         ]
         operand, output = (variable.aval for variable in equation.invars[:2])
-        row_bytes = int(np.prod(operand.shape[1:])) * operand.dtype.itemsize
-        found, name = [], self._name(site)
+        row_size, name = int(np.prod(operand.shape[1:])), self._name(site)
+        found, call = [], call_of(site)
         for number in range(max(map(len, calls.values()), default=0)):
             # Under a cond or while, one group may run more exchanges than another.
             present = [g for g in groups if len(calls.get(mesh.position[g[0]], ())) > number]
@@ -208,7 +209,7 @@ class Probe:
                 np.array([[numbers.astype(np.int64) for numbers in s[:4]] for s in seen]),
                 operand.shape[0],
                 output.shape[0],
-                row_bytes,
+                row_size * operand.dtype.itemsize,
                 site=site.number,
                 backward=site.backward,
                 iteration=number if site.in_loop else None,
@@ -216,6 +217,9 @@ class Probe:
                 sent=sent,
                 received=received,
                 recomputed=site.recomputed,
+                row_size=row_size,
+                call=call,
+                is_derived=is_derived(site, self._program.sites),
             )
             found.append(exchange)
         return found

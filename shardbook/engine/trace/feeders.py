@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
+from shardbook.analysis.journeys import Feeder
 from shardbook.engine.interop import jaxprs
 from shardbook.engine.interop.aliases import Equation
 from shardbook.engine.trace.dataflow import NOTHING, Dataflow, Facts, Scope
 from shardbook.engine.trace.sites import Sites
 
+_MOVING_ROWS = ("gather", "scatter", "concatenate", "dynamic_", "sort", "rev", "pad", "conv_")
+
 
 class Feeders(Dataflow):
-    """A value's facts are the sites of the last exchanges on its ways here."""
+    """A value's facts are a ``Feeder`` for the last exchange on each of its ways here."""
 
     follows_solvers = False
 
@@ -21,10 +24,13 @@ class Feeders(Dataflow):
         super().__init__(sites)
 
     def step(self, equation: Equation, operands: Sequence[Facts], scope: Scope) -> Facts:
-        if equation.primitive.name != "ragged_all_to_all" or not scope.site:
-            return NOTHING.union(*operands)
+        name, facts = equation.primitive.name, NOTHING.union(*operands)
+        if name.startswith(_MOVING_ROWS):
+            return frozenset(Feeder(x.site, keeps_rows=False) for x in facts)
+        if name != "ragged_all_to_all" or not scope.site:
+            return facts
         self.by_site[scope.site.number] |= operands[0]
-        return frozenset([scope.site.number])
+        return frozenset([Feeder(scope.site.number, keeps_rows=True)])
 
     def _shard_map(self, equation: Equation, operands: list[Facts], scope: Scope) -> list[Facts]:
         return self._jaxpr(jaxprs.bodies(equation)[0], operands, scope)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import cases, code_in, codes, run_python
+from support import cases, codes, run_python, with_fix
 
 CELL = """%%shard_map rows[x] starts[x] sizes[x] landings[x] expected[x] -> inbox[x] {}
 inbox = lax.ragged_all_to_all(rows, jnp.zeros_like(rows, shape=(4,)), starts, sizes, landings, expected, axis_name='x', axis_index_groups=groups)"""
@@ -136,18 +136,9 @@ def test_a_plan_leaves_sizes_unknown(nb):
     )
 
 
-@pytest.mark.parametrize(
-    ("change", "applied"),
-    [
-        ("expected[2] = 1", "recv_sizes = expected; send_sizes = sizes\n{}\nexpected = recv_sizes"),
-        ("landings[3] = 1", "send_sizes, output_offsets = sizes, landings\n{}\nlandings = output_offsets"),
-        ("landings[3] = 4", "send_sizes, output_offsets = sizes, landings\n{}\nlandings = output_offsets"),
-    ],
-)  # fmt: skip
-def test_a_faults_fix_works(nb, change, applied):
-    load(nb, cases("ragged")[0])
+@pytest.mark.parametrize("change", ["expected[2] = 1", "landings[3] = 1", "landings[3] = 4"])
+def test_a_faults_fix_works(nb, change):
+    load(nb, case := cases("ragged")[0])
     (finding,) = nb.report(change, CELL.format("")).findings
-    line, call = CELL.format("").split("\n")
-    assert (
-        nb.report(line + "\n" + applied.format(code_in(finding.fix)) + "\n" + call).findings == []
-    )
+    assert nb.report(with_fix(CELL.format(""), finding.fix)).findings == []
+    assert nb["inbox"].reshape(-1, 4).tolist() == case["result"]
