@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -17,6 +18,9 @@ from shardbook.engine.reflect.syntax import Edit
 from shardbook.model.units import format_axes
 
 _SAMPLES = 3
+_A_VARYING_TYPE = r"\]\{\w"
+_HAS_A_KEYWORD = "size argument|`length` argument|total_repeat_length"
+"""These of JAX's errors give their own fix."""
 _ONE_PROGRAM = "All devices run one program, which is traced once"
 
 
@@ -138,8 +142,29 @@ def _of_each_device(scene: Scene, node: ast.AST) -> str | None:
     return None
 
 
+def sized_by_values(text: str, scenes: Sequence[Scene]) -> str | None:
+    """As the rows that a device is sent are. JAX's own advice is to make the count static."""
+    if not (scenes and re.search(_A_VARYING_TYPE, text)):
+        return None
+    stored = scenes[0].parts_stored()
+    traced = ((x, jax.typeof(value)) for x, value in stored if isinstance(value, jax.core.Tracer))
+    if not (varying := [(part, aval) for part, aval in traced if versions.typed_varying(aval)]):
+        return None
+    # A count or a mask is likelier than the data that it cuts.
+    part, aval = min(
+        varying[::-1], key=lambda x: (jnp.issubdtype(x[1].dtype, jnp.inexact), not x[1].shape)
+    )
+    name, axes = ast.unparse(part), sorted(versions.typed_varying(aval))
+    return (
+        f"{_ONE_PROGRAM}, so an array's size cannot come from the values of {name}, which differ "
+        f"along {format_axes(axes)}.\nGive it a fixed size that is enough for any data, and mask "
+        "the rows that are not used. To send each device its own rows, sort them by device, and "
+        "pass their counts to jax.lax.ragged_all_to_all."
+    )
+
+
 def wanted_as_a_number(text: str, scenes: Sequence[Scene]) -> str | None:
-    if not scenes:
+    if not scenes or re.search(_HAS_A_KEYWORD, text):
         return None
     scene = scenes[0]
     statements = syntax.statements_around(scene.at)[-1:]

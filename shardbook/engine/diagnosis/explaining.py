@@ -46,6 +46,10 @@ _UNLIKE_SHAPES = (
     "|inconsistent sizes"
 )
 _WHERE_A_TRACER_IS = r"(sharding|shards)' attribute is not available on traced|devices\(\) method"
+_WANTS_A_SIZE = (
+    r"Shapes must be 1D|boolean indices must be concrete|must (be|have) static\b"
+    r"|jax.numpy.split argument|jnp.arange argument"
+)
 _NOT_FOR_A_TRACER = (
     "not a valid JAX type|as an abstract array|must (be|have) static|concrete value|traced array"
 )
@@ -126,6 +130,7 @@ _ANSWERS: dict[str, Callable[[str, Sequence[Scene]], str | None]] = {
     "Differentiation rule for 'pm(ax|in)'": blocks.gradient_of_an_extreme,
     "traced array|must (be|have) static": device_index.wanted_as_a_number,
     _NOT_FOR_A_TRACER: block_specs.static_argument,
+    _WANTS_A_SIZE: device_index.sized_by_values,
     _UNLIKE_SHAPES: block_shapes.unlike_shapes,
     f"{_UNLIKE_SHAPES}|ndim|rank|-dimensional|number of indices": blocks.as_under_pmap,
 }
@@ -184,7 +189,7 @@ def _explanation(error: Exception, scenes: Sequence[Scene], setting: Setting) ->
     is_pythons = isinstance(
         error, NameError | AttributeError | LookupError | ImportError | AssertionError
     )
-    if is_pythons and not re.search("on traced array|must (be|have) static", text):
+    if is_pythons and not re.search(f"on traced array|{_WANTS_A_SIZE}", text):
         is_a_check = isinstance(error, AssertionError)
         return explicit.refused_splits(repr(error), scenes) if is_a_check else None
     return _of_types(error, scenes, setting)

@@ -3,6 +3,7 @@
 import ast
 import threading
 
+import jax
 import numpy as np
 import pytest
 from support import with_fix
@@ -81,3 +82,27 @@ def test_a_loops_counter_is_no_device_and_keeps_jaxs_error(bare_nb):
         body = "c = lax.fori_loop(0, 2, lambda k, v: v + w[k : k + 2], a)"
         bare_nb.run(SETUP, "%mesh x=4 y=2", HEAD + body)
     assert not isinstance(caught.value, ShardbookError)
+
+
+COUNTED = "%%shard_map a[x] -> c[x]\nids = a.argmax(1)\ncounts = jnp.bincount(ids, length=4)\nc = "
+
+
+@pytest.mark.parametrize(
+    ("code", "name"),
+    [
+        ("jnp.zeros((counts.sum(), 4))", "counts"),
+        ("a[: counts[0]]", "counts"),
+        ("a[ids == lax.axis_index('x')]", "ids"),
+        ("a[a[:, 0] > 0]", "a"),
+        ("jnp.split(a, counts)[0]", "counts"),
+    ],
+)
+def test_a_size_that_comes_from_values(nb, code, name):
+    text = nb.refusal(COUNTED + code)
+    assert f"size cannot come from the values of {name}, which differ along x" in text
+
+
+def test_a_missing_size_is_not_blamed_on_the_devices_number(nb):
+    with pytest.raises(jax.errors.ConcretizationTypeError, match="size argument") as caught:
+        nb.run(COUNTED + "a[jnp.nonzero(ids == lax.axis_index('x'))]")
+    assert "axis_index" not in str(caught.value)
