@@ -18,7 +18,7 @@ from shardbook.engine.diagnosis.varying import IN_A_LIBRARY, axes_of
 from shardbook.engine.interop import internals, jaxprs, layouts, versions
 from shardbook.engine.reflect import syntax
 from shardbook.engine.reflect.syntax import Edit
-from shardbook.engine.trace.differing import Carried
+from shardbook.engine.trace.differing import MissingSum
 from shardbook.model.layout import axes_in
 from shardbook.model.notation import axes_as_python, resharding
 from shardbook.model.units import format_axes
@@ -37,7 +37,7 @@ _BRANCH = re.compile(
     rf"output of (\w+ ?\d*?)(?: at path (\S+))? has type ({TYPE}) but the corresponding output of "
     rf"(\w+) has type ({TYPE})"
 )
-_FOR_ONE_CARRY = "But if all devices are to have the same carry, a collective is missing."
+_FOR_ALL = "But if all devices are to have the same {}, a collective is missing."
 _ON_THE_MESH = (
     "jax.tree.map(lambda leaf: jax.sharding.reshard(leaf, jax.typeof(leaf).sharding.spec), …)"
 )
@@ -106,7 +106,7 @@ def _arguments(scene: Scene) -> dict[str, ast.expr]:
     return given
 
 
-def _missing_sum(scene: Scene, axes: Sequence[str]) -> Carried | None:
+def _missing_in_a_loop(scene: Scene, axes: Sequence[str]) -> MissingSum | None:
     """The loop is traced with a carry that varies, to see why it does."""
     start = _arguments(scene).get("start")
     if not (scene.node and start) or start is scene.node:
@@ -119,8 +119,41 @@ def _missing_sum(scene: Scene, axes: Sequence[str]) -> Carried | None:
     return body.carried(axes)
 
 
-def _with_its_sum(carried: Carried) -> str:
-    return f"{carried.reason.cause} The loop's next step takes that.\n{carried.reason.fix}"
+def _traced_branch(scene: Scene, role: str) -> Traced | None:
+    given, call = _arguments(scene), scene.node
+    if role not in given or not isinstance(call, ast.Call):
+        return None
+    operands = call.args[len(_PARAMETERS[scene.called]) :]
+    alone = ast.Call(given[role], operands or [*filter(None, [given.get("operand")])], [])
+    return scene.traced(ast.copy_location(alone, call))
+
+
+def _is_constant(traced: Traced) -> bool:
+    jaxpr = traced.closed.jaxpr
+    needed = jaxprs.needed_for(jaxpr, jaxpr.outvars, lambda _: False)
+    return needed.isdisjoint([*jaxpr.invars, *jaxpr.constvars])
+
+
+def _missing_in_a_branch(
+    scene: Scene, axes: Sequence[str], varying: _Side, other: _Side
+) -> MissingSum | None:
+    """Beside a branch of zeros, the sum may follow the ``cond``."""
+    if not (traced := _traced_branch(scene, varying.role)):
+        return None
+    body, beside = scene.body_so_far(), _traced_branch(scene, other.role)
+    missing = body.missing_sum(body.of_result(traced.closed, traced.arguments), axes)
+    is_sure = missing and missing.is_a_layer and beside and not _is_constant(beside)
+    return missing and missing._replace(is_a_layer=bool(is_sure))
+
+
+def _without_marks(scene: Scene, side: _Side) -> Iterator[Fix]:
+    """One may be left from before the other branch had its ``psum``."""
+    nodes, function = _returned(scene, _arguments(scene).get(side.role, ast.Constant(None)))
+    calls = (x for node in nodes for x in ast.walk(node) if isinstance(x, ast.Call))
+    marks = (x for x in calls if scene.name_of(x.func) in ("pcast", "pvary") and x.args)
+    for mark in marks:
+        edit = Edit(syntax.span_of(mark), scene.as_operand(mark.args[0]))
+        yield Fix(f"Stop marking what {side.role} returns as varying.", [edit], function)
 
 
 def _fixes(scene: Scene, changes: Sequence[tuple[_Side, str]], sentence: str) -> Iterator[Fix]:
@@ -231,14 +264,25 @@ def unequal_types(text: str, scenes: Sequence[Scene]) -> str | None:
     axes = sorted({axis for pair in pairs for x in pair for axis in axes_of(x.type)})
     leaves = versions.spell_vary_leaves("…", axes)
     ways = [changes, [(x, leaves) for x, _ in changes], [(side._replace(path=""), leaves)]]
+    other, is_a_loop = second if side is first else first, first.role == "start"
 
     def fixes(scene: Scene) -> Iterator[Fix]:
+        if along and not is_a_loop:
+            yield from _without_marks(scene, other)
         for way in ways if along else ways[:1]:
             yield from _fixes(scene, way, sentence)
+        branches = (x for x in _arguments(scene) if re.fullmatch(r"branch\d+", x) and along)
+        every = [(side._replace(role=x, path=""), leaves) for x in branches if x != other.role]
+        yield from _fixes(scene, every, "Mark what the other branches return as varying.")
 
-    carried = _missing_sum(scenes[0], along) if along and side.role == "start" and scenes else None
-    if carried and carried.is_a_layer:
-        return f"{cause}\n{_with_its_sum(carried)}"
+    missing, goes_on = None, " The loop's next step takes that." if is_a_loop else ""
+    if along and scenes and side.role == "start":
+        missing = _missing_in_a_loop(scenes[0], along)
+    elif along and scenes and not is_a_loop:
+        missing = _missing_in_a_branch(scenes[0], along, other, side)
+    with_its_sum = f"{missing.reason.cause}{goes_on}\n{missing.reason.fix}" if missing else ""
+    if missing and missing.is_a_layer:
+        return f"{cause}\n{with_its_sum}"
     solved = solve(scenes, fixes)
     if solved and along and side.role != "start" and (call := _forgetful_call(solved.traced)):
         cause += (
@@ -251,8 +295,8 @@ def unequal_types(text: str, scenes: Sequence[Scene]) -> str | None:
         advice = worded(solved, advice)
     if scenes and _is_in_a_library(scenes[0]) and (along or not _is_at_hand(solved)):
         advice += f"\n{IN_A_LIBRARY if along else AROUND_A_LIBRARY}"
-    if carried:
-        advice += f"\n{_FOR_ONE_CARRY} {_with_its_sum(carried)}"
+    if missing:
+        advice += f"\n{_FOR_ALL.format('carry' if is_a_loop else 'result')} {with_its_sum}"
     return f"{cause}\n{advice}"
 
 

@@ -41,4 +41,4 @@ class BodySoFar(Differing):
         """Of an expression that was traced again, on stand-ins for these values."""
         # A cell's functions read its blocks as globals, which then are constants.
         self.facts.update(zip(closed.jaxpr.constvars, map(self.of_value, closed.consts)))
-        return self._follow(closed.jaxpr, list(map(self.of_value, arguments)))[0]
+        return NOTHING.union(*self._follow(closed.jaxpr, list(map(self.of_value, arguments))))

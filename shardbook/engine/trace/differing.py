@@ -63,8 +63,8 @@ class Result(NamedTuple):
     spell: Callable[[Spec], str]
 
 
-class Carried(NamedTuple):
-    """Why a loop's carry comes to differ."""
+class MissingSum(NamedTuple):
+    """Why a loop's carry, or a branch's result, comes to differ."""
 
     reason: Reason
     is_a_layer: bool
@@ -223,13 +223,16 @@ class Differing(Misalignments):
         sources = tuple(call[0].site.source for call in calls)
         return Reason(" ".join(causes[:_MOST_LINES]), ways or self._advice(calls[0]), sources)
 
-    def carried(self, axes: Sequence[str]) -> Carried | None:
+    def carried(self, axes: Sequence[str]) -> MissingSum | None:
         """Not for a carry that only adds the parts up, whose psum may follow the loop."""
-        origins = {x for x in self._carried if x.axis in axes}
+        return self.missing_sum(frozenset(self._carried), axes)
+
+    def missing_sum(self, facts: Facts, axes: Sequence[str]) -> MissingSum | None:
+        origins = {x for x in facts if isinstance(x, _Origin) and x.axis in axes}
         layers = {x for x in origins if x.site in self._layers}
         meant = frozenset(layers or origins)
         reason = self._since(meant, sorted({x.axis for x in meant})) if meant else None
-        return Carried(reason, is_a_layer=bool(layers)) if reason else None
+        return MissingSum(reason, is_a_layer=bool(layers)) if reason else None
 
     def _change(self, call: Sequence[_Origin]) -> tuple[Site, list[Edit]]:
         (site, _, kind), axes = call[0], _axes_of(call)

@@ -104,6 +104,38 @@ c = lax.psum(lax.fori_loop(0, 2, lambda _, total: total + (a @ w) @ w.T, a * 0),
     check(bare_nb, with_fix(cell, text), "2 * a @ w @ w.T")
 
 
+BRANCHES = {
+    "lambdas": "c = lax.cond(a.sum() < 1e9, lambda: jnp.tanh(a @ w) @ v, lambda: a)",
+    "functions": "def _on(h):\n    return jnp.tanh(h @ w) @ v\nc = lax.cond(a.sum() > 1e9, abs, _on, a)",
+    "a pair": "c = lax.cond(a.sum() < 1e9, lambda h: (1, jnp.tanh(h @ w) @ v), lambda h: (0, h), a)[1]",
+    "a switch": "c = lax.switch(jnp.int32(a.sum() < 1e9), [abs, lambda h: jnp.tanh(h @ w) @ v, abs], a)",
+}
+IN_A_BRANCH = "%%shard_map a[] w[_, x] v[x] -> c[]\n"
+
+
+@pytest.mark.parametrize("name", BRANCHES)
+def test_a_layer_in_a_branch_is_given_its_sum(bare_nb, name):
+    cell = IN_A_BRANCH + BRANCHES[name]
+    text = bare_nb.refusal(SETUP, TWO_LAYERS, "%mesh x=2 y=2", cell)
+    assert "only a part of it" in text and "as varying" not in text
+    check(bare_nb, with_fix(cell, text), "np.tanh(a @ w) @ v")
+
+
+def test_branches_of_zeros_are_marked_as_the_sum_may_follow(bare_nb):
+    branches = "[lambda: jnp.zeros_like(a), lambda: jnp.tanh(a @ w) @ v, lambda: jnp.zeros_like(a)]"
+    cell = f"{IN_A_BRANCH}c = lax.psum(lax.switch(jnp.int32(a.sum() < 1e9), {branches}), 'x')"
+    marked, _ = bare_nb.refusal(SETUP, TWO_LAYERS, "%mesh x=2 y=2", cell).split("But if all")
+    check(bare_nb, with_fix(cell, marked), "np.tanh(a @ w) @ v")
+
+
+def test_marking_a_branch_first_does_not_lead_in_a_circle(bare_nb):
+    cell = IN_A_BRANCH + "c = lax.cond(a.sum() < 1e9, lambda: (w**2).sum(), lambda: 1.0)"
+    bare_nb.run(SETUP, TWO_LAYERS, "%mesh x=2 y=2")
+    for _ in range(3):
+        cell = with_fix(cell, bare_nb.refusal(cell).partition("But if all")[0])
+    check(bare_nb, cell, "(w**2).sum()")
+
+
 @pytest.mark.parametrize("result", ["h @ w + 1", "jnp.tanh(h @ w)"])
 def test_a_helper_that_does_more_is_told_which_call_needs_the_sum(bare_nb, result):
     cell = (
