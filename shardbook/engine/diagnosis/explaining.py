@@ -22,6 +22,7 @@ from shardbook.engine.diagnosis import (
     miscalls,
     misfits,
     structures,
+    unlike_leaves,
     unmapped,
     unproved,
     unreduced,
@@ -131,6 +132,7 @@ _ANSWERS: dict[str, Callable[[str, Sequence[Scene]], str | None]] = {
     "traced array|must (be|have) static": device_index.wanted_as_a_number,
     _NOT_FOR_A_TRACER: block_specs.static_argument,
     _WANTS_A_SIZE: device_index.sized_by_values,
+    "(?i)incompatible shapes": unlike_leaves.under_other_specs,
     _UNLIKE_SHAPES: block_shapes.unlike_shapes,
     f"{_UNLIKE_SHAPES}|ndim|rank|-dimensional|number of indices": blocks.as_under_pmap,
 }

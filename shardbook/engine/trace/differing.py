@@ -42,7 +42,7 @@ _REDUCING = {
     *("scatter-add", "scatter-max", "scatter-min", "sort", "top_k", "cumsum", "qr", "geqrf", "svd"),
 }
 _SUMS = ("product", "reduction")
-_Kind = Literal["reduction", "product", "gradient", "gather", "lookup", "other"]
+_Kind = Literal["reduction", "product", "gradient", "gather", "lookup", "draw", "other"]
 
 
 class _Origin(NamedTuple):
@@ -113,6 +113,16 @@ def _in_words(call: Sequence[_Origin]) -> str:
     )
 
 
+def _of_a_draw(site: Site, axes: Sequence[str]) -> Reason:
+    along = format_axes(axes)
+    return Reason(
+        f"The random numbers on {site.source.where} have a key that differs along {along}.",
+        "For the same numbers on all, as for a weight's first values, give all the same key, with "
+        "no fold_in of axis_index. For samples of each device's own, combine the results with "
+        f"jax.lax.pmean(…, {axes_as_python(axes)}) or psum.",
+    )
+
+
 class Differing(Misalignments):
     is_typed = False
     """Whether JAX's types are to be satisfied, which vary after an ``all_gather`` too."""
@@ -149,6 +159,8 @@ class Differing(Misalignments):
         elif name == "gather" and site.calls and not site.backward:
             self._sums.note(site, axes)
             kind = "lookup" if operands[1].isdisjoint(axes) else kind
+        elif name == internals.RANDOM_BITS and site.calls:
+            kind, axes = "draw", {*scope.manual & facts} - split_axes(facts)
         elif name in ("div", "mul"):
             self._scaled(equation, facts)
         if kind == "product" and axes and self.weight_of(equation) is not None:
@@ -211,9 +223,14 @@ class Differing(Misalignments):
         origins = [x for x in facts if isinstance(x, _Origin) and x.axis in axes]
         # A gradient has its share whatever its loss lacks.
         origins = [x for x in origins if x.kind == "gradient"] or origins
-        if any(x.kind == "other" for x in origins) or {x.axis for x in origins} != set(axes):
+        kinds = {x.kind for x in origins}
+        if {x.axis for x in origins} != set(axes) or (
+            kinds & {"other", "draw"} and kinds != {"draw"}
+        ):
             return None
         origins.sort(key=lambda x: (self._numbers[x.site], axes.index(x.axis)))
+        if kinds == {"draw"}:
+            return _of_a_draw(origins[0].site, axes)
         calls = grouped(origins, lambda x: self._sums.own_call(x.site) or x.site.calls[0])
         causes = list(dict.fromkeys(map(_in_words, calls)))
         lines = (
@@ -228,7 +245,8 @@ class Differing(Misalignments):
         return self.missing_sum(frozenset(self._carried), axes)
 
     def missing_sum(self, facts: Facts, axes: Sequence[str]) -> MissingSum | None:
-        origins = {x for x in facts if isinstance(x, _Origin) and x.axis in axes}
+        sums = (x for x in facts if isinstance(x, _Origin) and x.kind in _SUMS)
+        origins = {x for x in sums if x.axis in axes}
         layers = {x for x in origins if x.site in self._layers}
         meant = frozenset(layers or origins)
         reason = self._since(meant, sorted({x.axis for x in meant})) if meant else None

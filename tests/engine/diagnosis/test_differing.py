@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from support import with_fix
+from support import code_in, with_fix
 
 from shardbook import ShardbookError
 
@@ -372,3 +372,36 @@ def test_a_partial_product_is_not_taken_for_a_block(bare_nb):
     cell = "%%shard_map a[_, x] w[x, y] b[x] -> c\n_h = a @ w\nc = _h + b"
     text = bare_nb.refusal(SETUP, "%mesh x=2 y=4", cell)
     assert "need the same axes" in text and "all_gather" not in text
+
+
+@pytest.mark.parametrize("own", ["jax.random.fold_in(key, lax.axis_index('x'))", "keys[0]"])
+def test_weights_that_are_drawn_with_a_key_of_each_devices_own(bare_nb, own):
+    bare_nb.run("key = jax.random.key(0)\nkeys = jax.random.split(key)")
+    cell = "%%shard_map key[] keys[x] -> c[]\nc = jax.random.normal({}, (4, 4)) / 2"
+    text = refusal(bare_nb, cell.format(own))
+    assert "line 2 have a key that differs along x" in text and "the same key" in text
+    check(bare_nb, cell.format("key"), "jax.random.normal(key, (4, 4)) / 2")
+
+
+UPDATE = """import optax
+optimizer, weights = optax.adam(0.1), {'w': w, 'b': b}
+state, specs_of_the_weights = optimizer.init(weights), {'w': P(None, 'x'), 'b': P('x')}
+def update(step, others):
+    specs = specs_of_the_weights, others
+    return jax.shard_map(step, mesh=mesh, in_specs=specs, out_specs=specs_of_the_weights)
+"""
+
+
+def test_optimizer_state_that_is_whole_beside_split_weights(bare_nb):
+    call = "shardbook.explain(update(lambda p, s: optimizer.update(p, s)[0], {}), weights, state)"
+    text = bare_nb.refusal(SETUP, UPDATE, call.format("P()"))
+    assert "s[0].mu['b'] is whole, with the shape (16,), but p['b'] is split as P('x')" in text
+    step = f"update(lambda p, s: optimizer.update(p, s)[0], {code_in(text)})"
+    check(bare_nb, f"c = {step}(weights, state)['w']", "optimizer.update(weights, state)[0]['w']")
+
+
+def test_a_tree_map_is_not_given_a_slice_that_suits_one_leaf(bare_nb):
+    step = "lambda p, old: jax.tree.map(lambda x, y: x + y, p, old)"
+    call = f"shardbook.explain(update({step}, P()), weights, weights)"
+    text = bare_nb.refusal(SETUP, UPDATE, call)
+    assert "old['b'] is whole" in text and "both pytrees the same specs" in text
