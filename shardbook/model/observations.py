@@ -507,6 +507,8 @@ class OddCollective(Observation):
     """In words, which call of a product's helper needs the sum."""
     rewritten: Rewritten | None = None
     """A product's statement with the sum that it lacks, or a dropped result's, assigned."""
+    instead: tuple[str, ...] = ()
+    """For a gather of copies: the axes that do split its dimension."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -568,8 +570,10 @@ class MisalignedBlocks(Observation):
     """As the line spells the two, if it does."""
     rewritten: Rewritten | None = None
     is_the_cells: bool = False
-    is_a_lookup: bool = False
     """Whether the spec is on a magic line."""
+    is_a_lookup: bool = False
+    changes_the_axis: bool = False
+    """Of a gather that is rewritten. Otherwise its dimension changes."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -85,11 +85,14 @@ def _gathered(seen: MisalignedBlocks) -> Words:
     instead = f"Split dimension {at} over {axis} instead"
     if others := seen.specs[0][at]:
         instead = f"Gather over {format_axes(others)}, which splits dimension {at}"
+    fix = f"{instead}, or gather along {own}"
+    if seen.changes_the_axis:
+        fix = f"Gather along {own}, or {instead[0].lower()}{instead[1:]}"
     return (
         f"all_gather on {seen.source.where} joins blocks along dimension {at}, but {axis} splits "
         f"dimension {own} of {name}.",
         "So the result is not the array that they were cut from.",
-        _with_its_line(f"{instead}, or gather along {own}", seen),
+        _with_its_line(fix, seen),
     )
 
 

@@ -206,10 +206,15 @@ def _odd_operand(names: set[str], seen: OddCollective) -> tuple[str, str, str]:
             f"Drop the sum over {along}, {split}",
         )
     if seen.cause == "gather":
+        fix = f"Drop it, {split}"
+        if seen.instead:
+            fix = f"Gather over {format_axes(seen.instead)}, which splits that dimension."
+        if seen.rewritten:
+            fix = with_code(f"{fix} Write {seen.rewritten[0]} so:", seen.rewritten[1])
         return (
             f"{seen.collective} on {where} collects {seen.size} copies of one value.",
             f"{same}, so whatever follows is done for each copy.",
-            f"Drop it, {split}",
+            fix,
         )
     if seen.cause == "means":
         return (

@@ -68,6 +68,13 @@ class _Operands:
     def misaligned(self) -> MisalignedBlocks | None:
         return self._body.first_in(*self.facts.values())
 
+    def meets_a_whole(self, axes: Axes) -> bool:
+        """As local attention's scores do not, but those do whose keys alone were not gathered."""
+        each = (_cuts(self.types[x], spec, is_checked=True) for x, spec in self.splits.items())
+        wholes = {whole for cuts in each for _, over, whole in cuts if over == axes}
+        others = (node for node, spec in self.splits.items() if dim_with(spec, axes) is None)
+        return any(wholes & set(self.types[node].shape) for node in others)
+
     def with_its_sum(self, scene: Scene, fix: Fix, axes: Axes) -> Fix:
         """If the fix leaves a product that sums over the dimension which these split."""
         if not (scene.node and syntax.is_a_product(scene.node)) or _may_sum(scene):
@@ -199,8 +206,8 @@ def _stacked_earlier(scene: Scene) -> str | None:
 
 
 def _misaligned_earlier(scene: Scene) -> str | None:
-    first = _Operands(scene).misaligned
-    if not first or first.cause == "pairs":
+    first = (seen := _Operands(scene)).misaligned
+    if not first or (first.cause == "pairs" and not seen.meets_a_whole(first.axes)):
         return None
     draft = misalignment_in_words(first)
     return f"{draft.message}\n{draft.fix}"

@@ -229,6 +229,11 @@ def _assigned(statement: ast.Assign) -> Iterator[tuple[ast.expr, ast.expr]]:
     match statement:
         case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
             yield from zip(targets, values)
+        case ast.Assign([ast.Tuple(targets)], ast.Attribute(attr="shape") as shape):
+            for dim, target in enumerate(targets):
+                is_late = any(isinstance(x, ast.Starred) for x in targets[:dim])
+                size = f"({ast.unparse(shape)})[{dim - len(targets) * is_late}]"
+                yield target, ast.parse(size, mode="eval").body
         case ast.Assign([target], value):
             yield target, value
 

@@ -14,6 +14,7 @@ from shardbook.engine.trace.sites import Attribution, Sites
 
 class BodySoFar(Differing):
     is_typed = True
+    shapes_fit = False
 
     def __init__(self, body: unfinished.Body, cell_file: str | None) -> None:
         self._attribution = Attribution(cell_file)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from shardbook.analysis.findings.draft import grouped, with_code
@@ -17,16 +16,17 @@ from shardbook.engine.interop.dimensions import shape_of
 from shardbook.engine.reflect import syntax
 from shardbook.engine.reflect.syntax import Edit
 from shardbook.engine.trace import index_forms, whole_forms
+from shardbook.engine.trace.block_counts import BlockCounts
 from shardbook.engine.trace.blocks import (
     REDUCTIONS,
     Axes,
-    parts_of,
     spec_with,
     split_axes,
 )
 from shardbook.engine.trace.dataflow import Facts, Scope, spec_axes
 from shardbook.engine.trace.dropped import dropped_collectives
 from shardbook.engine.trace.misaligned import Misalignments
+from shardbook.engine.trace.partial_sums import RESHAPING
 from shardbook.engine.trace.shared_sums import SharedSums
 from shardbook.engine.trace.sites import Site, Sites
 from shardbook.model.layout import Spec
@@ -42,6 +42,7 @@ _REDUCING = {
     *("scatter-add", "scatter-max", "scatter-min", "sort", "top_k", "cumsum", "qr", "geqrf", "svd"),
 }
 _SUMS = ("product", "reduction")
+_LINEAR = {*RESHAPING, "add", "sub", "neg", "mul", "div", "reduce_sum"}
 _Kind = Literal["reduction", "product", "gradient", "gather", "lookup", "draw", "other"]
 
 
@@ -51,6 +52,12 @@ class _Origin(NamedTuple):
     site: Site
     axis: str
     kind: _Kind
+
+
+class _Linear(NamedTuple):
+    """In this sum, so that dividing it divides the sum."""
+
+    site: Site
 
 
 class Result(NamedTuple):
@@ -82,15 +89,6 @@ def _kind_of(name: str, site: Site) -> _Kind:
     if name in ("dot_general", *_REDUCING) and site.calls:
         return "gradient" if site.backward else "product" if name == "dot_general" else "reduction"
     return "gather" if name == "all_gather" and site.calls and not site.backward else "other"
-
-
-def _counts(total: Equation, operands: Sequence[Facts], axes: Set[str]) -> tuple[int, int]:
-    """How many terms one block's sum has, and how many rows."""
-    shape = shape_of(total.invars[0])
-    is_a_product = total.primitive.name == "dot_general"
-    summed = total.params["dimension_numbers"][0][0] if is_a_product else total.params.get("axes")
-    rows = (shape[dim] for dim, own in parts_of(total, operands[:1]) if axes & set(own))
-    return math.prod(shape[dim] for dim in summed or ()), math.prod(rows)
 
 
 def _axes_of(call: Sequence[_Origin]) -> Axes:
@@ -134,8 +132,7 @@ class Differing(Misalignments):
         """Partial sums that a loop hands on to the sums of its next step."""
         self._first_sums: dict[Site, Equation] = {}
         self._numbers: dict[Site, int] = {}
-        self._counts: dict[Site, Sequence[int]] = {}
-        self._means: set[Site] = set()
+        self._counts = BlockCounts()
         self._layers: set[Site] = set()
         self._results: dict[_Left, Result] = {}
         super().__init__(sites)
@@ -147,11 +144,14 @@ class Differing(Misalignments):
         site = scope.site.on_a_line
         kind, axes = _kind_of(name, site), (split_axes(*operands) - split_axes(facts)) & facts
         self._numbers.setdefault(site, len(self._numbers))
+        if name not in _LINEAR:
+            facts -= {x for x in facts if isinstance(x, _Linear)}
         if name in internals.COLLECTIVE_KINDS or name == "axis_index":
             axes = set(jaxprs.collective_axes(equation))
         elif kind in _SUMS:
             self._sums.note(site, axes)
-            self._counts[site] = _counts(equation, operands, axes)
+            self._counts.note(site, equation, operands, axes)
+            facts |= {_Linear(site)} if axes else set()
             taken = (x for x in facts if isinstance(x, _Origin) and x.kind in _SUMS)
             # One of JAX's functions has one site, and its own later steps are no loop.
             if self._first_sums.setdefault(site, equation) is equation:
@@ -162,7 +162,7 @@ class Differing(Misalignments):
         elif name == internals.RANDOM_BITS and site.calls:
             kind, axes = "draw", {*scope.manual & facts} - split_axes(facts)
         elif name in ("div", "mul"):
-            self._scaled(equation, facts)
+            self._scaled(site, equation, facts)
         if kind == "product" and axes and self.weight_of(equation) is not None:
             self._layers.add(site)
         # A collective makes up for what came before. Another step does too, except for a layer.
@@ -173,14 +173,12 @@ class Differing(Misalignments):
         varying = axes if kind == "gather" and self.is_typed else axes & facts
         return kept | {_Origin(site, axis, kind) for axis in varying}
 
-    def _scaled(self, step: Equation, facts: Facts) -> None:
-        """A sum that is divided by its block's count is a mean."""
+    def _scaled(self, site: Site, step: Equation, facts: Facts) -> None:
         numbers = [self.magnitude_of(atom) for atom in step.invars]
         factors = numbers[1:] if step.primitive.name == "div" else [x and 1 / x for x in numbers]
-        for origin in (x for x in facts if isinstance(x, _Origin)) if any(factors) else ():
-            pairs = itertools.product(filter(None, factors), self._counts.get(origin.site, ()))
-            if any(math.isclose(*pair, rel_tol=1e-6) for pair in pairs):
-                self._means.add(origin.site)
+        sums = (x.site for x in facts if isinstance(x, _Linear))
+        for total, factor in itertools.product(sums, filter(None, factors)):
+            self._counts.divided(total, site, factor)
 
     def _shard_map(self, equation: Equation, operands: list[Facts], scope: Scope) -> list[Facts]:
         assert scope.site
@@ -238,7 +236,13 @@ class Differing(Misalignments):
         )
         ways = "\n".join(with_code(f"Write {where} so:", code) for where, code in lines)
         sources = tuple(call[0].site.source for call in calls)
-        return Reason(" ".join(causes[:_MOST_LINES]), ways or self._advice(calls[0]), sources)
+        fix = ways or self._advice(calls[0])
+        for call in (x for x in calls[:_MOST_LINES] if x[0].site in self._counts.miscounted):
+            fix += (
+                f"\nThe size in {self._counts.miscounted[call[0].site]} is the block's too, so "
+                f"multiply it by jax.lax.axis_size({axes_as_python(_axes_of(call))})."
+            )
+        return Reason(" ".join(causes[:_MOST_LINES]), fix, sources)
 
     def carried(self, axes: Sequence[str]) -> MissingSum | None:
         """Not for a carry that only adds the parts up, whose psum may follow the loop."""
@@ -257,12 +261,12 @@ class Differing(Misalignments):
         if kind == "gather":
             return site, whole_forms.typed_as_equal(site)
         if kind == "product":
-            return self._sums.psum_around(site, axes, is_mean=site in self._means)
+            return self._sums.psum_around(site, axes, is_mean=site in self._counts.means)
         if kind == "gradient" or self._sums.is_shared(site):
             return site, []
         if kind == "lookup":
             return site, index_forms.in_its_own_block(site, axes)
-        return site, whole_forms.edits_of(site, axes, is_mean=site in self._means)
+        return site, whole_forms.edits_of(site, axes, is_mean=site in self._counts.means)
 
     def _advice(self, call: Sequence[_Origin]) -> str:
         (site, _, kind), axes = call[0], axes_as_python(_axes_of(call))

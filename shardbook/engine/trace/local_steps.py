@@ -16,6 +16,7 @@ from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import shape_of
 from shardbook.engine.reflect import syntax
 from shardbook.engine.trace import whole_forms
+from shardbook.engine.trace.block_counts import BlockCounts
 from shardbook.engine.trace.blocks import (
     REDUCTIONS,
     Along,
@@ -76,15 +77,6 @@ def _with_offsets_applied(facts: Facts, equation: Equation) -> Facts:
     return facts - free | {_Offset(x.place, site) for x in free for site in numberings}
 
 
-def _is_its_mean(total: Site, division: Equation, count: float) -> bool:
-    """Of a plain sum. After a further sum, the count may be that one's."""
-    operands, size = total.equation.invars, max(total.equation.outvars[0].aval.size, 1)
-    is_as_it_was = operands and division.invars[0].aval.size >= size
-    if total.primitive == "dot_general":
-        return bool(is_as_it_was and shape_of(operands[1])[0] == count)
-    return bool(is_as_it_was and operands[0].aval.size == count * size)
-
-
 def _with_its_offset(seen: LocalStep, index: Site) -> LocalStep:
     """One that has a name may also be used for what it suits."""
     is_own = index.calls and not syntax.assigned_name(index.calls[0])
@@ -103,7 +95,7 @@ class LocalSteps(Blocks):
         """Along these axes, each device may see every block in turn."""
         self._branching: set[Site] = set()
         """Not every device may get there, so a collective could leave the others waiting."""
-        self._means: set[Site] = set()
+        self._divisors = BlockCounts()
         """Sums that are divided by the block's own count."""
         self._counts: set[_Local] = set()
         """On its own, as of a device's tokens for each expert, one is meant for the block."""
@@ -129,7 +121,7 @@ class LocalSteps(Blocks):
             is_mixed = any(map(self._takes_other_splits, sites))
             has_a_form = cause in ("statistic", "positions")
             is_plain = has_a_form and not is_mixed and self._branching.isdisjoint(sites)
-            edits = ((x, whole_forms.edits_of(x, axes, x in self._means)) for x in sites)
+            edits = ((x, whole_forms.edits_of(x, axes, x in self._divisors.means)) for x in sites)
             seen = LocalStep(
                 self._program.name_of(first, *first.equation.invars, *first.equation.outvars),
                 first.source,
@@ -182,6 +174,7 @@ class LocalSteps(Blocks):
         is_a_gram = name == "dot_general" and self._turned(equation) in self._squared
         is_a_dot = name == "dot_general" and not shape_of(equation.outvars[0])
         if name in REDUCTIONS or is_a_dot or is_a_gram:
+            self._divisors.note(site, equation, operands, {*reduced_axes(equation, operands)})
             if any(predicate & scope.manual for _, predicate in scope.branches):
                 self._branching.add(site)
             own = self._statistic(site, equation, operands)
@@ -198,7 +191,8 @@ class LocalSteps(Blocks):
             self._excused |= (unknown := statistics - self._grams)
             return facts - unknown - self._grams.intersection(self._used)
         if name == "div" and (count := self.magnitude_of(equation.invars[1])):
-            self._means |= {x.site for x in statistics if _is_its_mean(x.site, equation, count)}
+            for local in statistics:
+                self._divisors.divided(local.site, site, count)
         if name in dimensions.BY_ELEMENT and len(operands) > 1:
             ended = self._applied(site, equation, operands)
             totals = (x for x in _statistics(ended) if whole_forms.described(x.site) == "sum")

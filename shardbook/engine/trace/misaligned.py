@@ -79,7 +79,9 @@ def _gathered_with(axis: str, axes: Axes) -> Axes:
     return axes[axes.index(axis) :]
 
 
-def _gathered(site: Site, over: Axes, operand: Facts) -> MisalignedBlocks | None:
+def _gathered(
+    site: Site, over: Axes, operand: Facts, *, shapes_fit: bool
+) -> MisalignedBlocks | None:
     (block,), params = site.equation.invars, site.equation.params
     spec = known_splits(operand, len(shape_of(block)))
     dim = params["all_gather_dimension"] % len(spec)
@@ -96,6 +98,11 @@ def _gathered(site: Site, over: Axes, operand: Facts) -> MisalignedBlocks | None
     own = [dims for axis in over if (dims := _dims_of(axis, spec)) and dim not in dims]
     if not own:
         return None
+    counts = {math.prod(block.aval.sharding.mesh.shape[x] for x in xs) for xs in (over, spec[dim])}
+    # If the program runs, its shapes are those that were meant.
+    if spec[dim] and (set(spec[dim]) < set(over) or (shapes_fit and len(counts) == 1)):
+        line = whole_forms.with_argument(site, 1, "axis_name", axes_as_python(spec[dim]))
+        return replace(seen, rewritten=line, changes_the_axis=True)
     if own != [own[0][:1]] * len(over) or site.source.is_mapped:
         return seen
     return replace(seen, rewritten=whole_forms.with_argument(site, 2, "axis", str(own[0][0])))
@@ -227,7 +234,10 @@ def _exchanged(site: Site, over: Axes, operand: Facts) -> MisalignedBlocks | Non
 class Misalignments(Blocks):
     """Each that is found is also a fact of what is computed from it."""
 
+    shapes_fit = True
+
     def __init__(self, sites: Sites) -> None:
+        self.split_where_gathered: dict[Site, Axes] = {}
         self._found: dict[tuple[Site, Var | None], MisalignedBlocks | None] = {}
         self._excused: set[str] = set()
         """Along a ring, each device may see every block in turn."""
@@ -294,7 +304,11 @@ class Misalignments(Blocks):
         elif kind == "reduce-scatter":
             self._scattered.update((x, params["scatter_dimension"]) for x in over)
         elif over and params.get("tiled"):
-            return (_gathered if kind == "all-gather" else _exchanged)(site, over, operand)
+            if kind != "all-gather":
+                return _exchanged(site, over, operand)
+            split = known_splits(operand, len(shape_of(site.equation.invars[0])))
+            self.split_where_gathered[site] = split[params["all_gather_dimension"]]
+            return _gathered(site, over, operand, shapes_fit=self.shapes_fit)
         return None
 
     def _of_a_meeting(

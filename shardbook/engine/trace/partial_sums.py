@@ -70,10 +70,11 @@ class RowSum(NamedTuple):
     """Of a partial product; or of anything else that products went into, such as a gradient."""
 
 
-def _is_a_layer(operands: Sequence[Facts], weight: int, axis: str) -> bool:
-    """The axis splits the features, and nothing else."""
+def _is_a_layer(product: Equation, operands: Sequence[Facts], weight: int, axis: str) -> bool:
+    """The axis splits the features, or the heads that are summed with them, and nothing else."""
     counts = (sum(axis in axes for axes in splits_in(facts).values()) for facts in operands)
-    return max(counts) == 1 and _Features(axis) in operands[1 - weight]
+    has_heads = len(dimensions.paired(product)[0]) > 1
+    return max(counts) == 1 and (has_heads or _Features(axis) in operands[1 - weight])
 
 
 _DATA, _SCALED, _TOTAL = _Mark("data"), _Mark("scaled"), _Mark("total")
@@ -225,7 +226,8 @@ class PartialSums(Blocks):
             products = {Product(site, axis) for axis in summed}
             if products and (weight := self.weight_of(equation)) is not None:
                 self._weighted |= products
-                self._layers |= {x for x in products if _is_a_layer(operands, weight, x.axis)}
+                layers = (x for x in products if _is_a_layer(equation, operands, weight, x.axis))
+                self._layers.update(layers)
             return plain | products | {_Mark("partial", axis) for axis in summed}
         if name in ("mul", "div"):
             # It may be a device's share of a bias, or its expert's gate. A GELU has neither.

@@ -15,6 +15,7 @@ import jax
 from shardbook.engine.interop import internals, jaxprs
 from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import bytes_of, shape_of
+from shardbook.engine.trace import whole_forms
 from shardbook.engine.trace.dataflow import NOTHING, Dataflow, Facts, Scope, Unproven, spec_axes
 from shardbook.engine.trace.differing import Differing
 from shardbook.engine.trace.dropped import dropped_collectives
@@ -28,6 +29,7 @@ from shardbook.engine.trace.spans import Spans
 from shardbook.engine.trace.split_lookups import split_lookups
 from shardbook.engine.trace.wide_sums import wide_sums
 from shardbook.model.layout import axes_in
+from shardbook.model.notation import axes_as_python
 from shardbook.model.observations import (
     FickleDraw,
     LocalStep,
@@ -73,7 +75,7 @@ class Suspects(Dataflow):
     def observations(self) -> list[Observation]:
         wide = wide_sums(self._program, self._shape, self.of)
         sums = (replace(self._seen(x.site, x.cause, x.axes), user=x.user.source) for x in wide)
-        odd, partial = filter(None, self._found.values()), PartialSums(self.sites)
+        partial = PartialSums(self.sites)
         local = LocalSteps(self._program, self._shape).observations
         users = {axis: x for axis, x in self._readers.items() if axis not in self._may_agree}
         unsummed = (
@@ -81,7 +83,7 @@ class Suspects(Dataflow):
             for x in partial.unsummed
         )
         return [
-            *odd,
+            *self._odd_ones(),
             *sums,
             *self._dropped(),
             *self._scaled_gradients(),
@@ -97,8 +99,21 @@ class Suspects(Dataflow):
             *self._draws_under_jit(),
         ]
 
+    @cached_property
+    def _misalignments(self) -> Misalignments:
+        return Misalignments(self.sites)
+
+    def _odd_ones(self) -> Iterator[Observation]:
+        for (site, _), seen in self._found.items():
+            axes = self._misalignments.split_where_gathered.get(site)
+            if axes and isinstance(seen, OddCollective) and seen.cause == "gather":
+                line = whole_forms.with_argument(site, 1, "axis_name", axes_as_python(axes))
+                yield replace(seen, instead=axes, rewritten=line)
+            elif seen:
+                yield seen
+
     def _misaligned(self) -> Iterator[MisalignedBlocks]:
-        for site, variables, seen in Misalignments(self.sites).found:
+        for site, variables, seen in self._misalignments.found:
             yield replace(seen, name=self._program.name_of(site, *variables))
 
     def _unproven(self) -> Iterator[UnprovenCopies]:

@@ -281,3 +281,46 @@ def test_a_spec_that_gives_the_whole_result_is_no_finding(name):
                 right += 1
                 assert MISALIGNED not in codes(shardbook.explain(f, array))
     assert right
+
+
+HEADS = """%%shard_map q[d, s, t] k[d, s, t] o[t, _, d] -> c[d, s]
+keys = lax.all_gather(k, 's', axis=1, tiled=True)
+p = jax.nn.softmax(jnp.einsum('bqhk,bshk->bhqs', q, keys))
+a = jnp.einsum('bhqs,bshk->bqhk', p, lax.all_gather(q, 's', axis=1, tiled=True))
+c = lax.psum(jnp.einsum('bshk,hkd->bsd', a, lax.all_gather(o, 'd', axis=2, tiled=True)), 't')
+"""
+
+
+@pytest.fixture
+def attention(bare_nb):
+    bare_nb.run(
+        "%mesh d=2 s=2 t=2",
+        "q, k = np.random.default_rng(0).normal(size=(2, 4, 8, 4, 4)).astype('f')\no = k[:, :4, 0]",
+        "p = jax.nn.softmax(np.einsum('bqhk,bshk->bhqs', q, k))",
+        "meant = np.einsum('bhqs,bshk,hkd->bqd', p, q, o)",
+    )
+    return bare_nb
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"), [("k, 's'", "k, 'd'"), ("q, 's'", "q, 't'"), ("o, 'd'", "o, 's'")]
+)
+def test_a_gather_whose_shapes_fit_is_given_another_axis(attention, right, wrong):
+    cell = HEADS.replace(right, wrong)
+    attention.run(with_fix(cell, attention.report(cell).findings[0].fix))
+    np.testing.assert_allclose(attention["c"], attention["meant"], atol=1e-4)
+
+
+def test_a_gather_over_one_axis_too_many(attention):
+    cell = HEADS.replace("k, 's'", "k, ('s', 't')")
+    assert with_fix(cell, attention.refusal(cell)) == HEADS.rstrip()
+
+
+def test_keys_that_are_not_gathered_beside_values_that_are(attention):
+    text = attention.refusal(HEADS.replace("q, keys", "q, k"))
+    assert "product on line 3 makes only the blocks" in text and "dynamic_slice" not in text
+
+
+def test_a_sum_over_heads_is_a_layers(attention):
+    (finding,) = attention.report(HEADS.replace("psum", "pmean")).findings
+    assert "gives 1/2 of the product on line 5" in finding.message
