@@ -75,6 +75,13 @@ def _dims_counted(node: ast.AST) -> Iterator[int | None]:
                 yield from _dims_counted(child)
 
 
+def may_count_the_block(scaling: Site) -> bool:
+    """Not if its line scales by a number that is written out, or that comes from elsewhere."""
+    node = syntax.node_of(scaling.calls[0]) if scaling.calls else None
+    divisor = _divisor(scaling) if isinstance(node, ast.BinOp | ast.AugAssign) else None
+    return not divisor or bool([*_dims_counted(divisor)])
+
+
 class BlockCounts:
     def __init__(self) -> None:
         self.means: set[Site] = set()

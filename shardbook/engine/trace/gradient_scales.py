@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from shardbook.engine.interop import dimensions, internals, jaxprs
 from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import shape_of
+from shardbook.engine.trace.block_counts import may_count_the_block
 from shardbook.engine.trace.blocks import Along, Axes, Blocks, splits_in
 from shardbook.engine.trace.dataflow import Facts, Scope
 from shardbook.engine.trace.partial_sums import RESHAPING
@@ -118,8 +119,13 @@ class GradientScales(Blocks):
     def _spread(self, site: Site, broadcast: Equation) -> set[Along | _Divided]:
         shape, factors = shape_of(broadcast.outvars[0]), self._factors(broadcast.invars[0])
         # Half a mean, on two devices, must not pass for a share.
-        own = (x for step, x in factors or () if not (step.is_psum or step.collective == "pmean"))
-        if not factors or not math.isclose(math.prod(own) * math.prod(shape), 1, rel_tol=1e-3):
+        own = {
+            step: factor
+            for step, factor in factors or ()
+            if not (step.is_psum or step.collective == "pmean" or factor == 1)
+        }
+        is_by_its_size = math.isclose(math.prod(own.values()) * math.prod(shape), 1, rel_tol=1e-3)
+        if not (factors and is_by_its_size and all(map(may_count_the_block, own))):
             return set()
         self._blocks[site] = round(1 / math.prod(x for _, x in factors) / math.prod(shape), 2)
         casts = (x for x, _ in factors if x.primitive == internals.VARY and x.collective == "pmean")

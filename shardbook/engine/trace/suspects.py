@@ -16,6 +16,7 @@ from shardbook.engine.interop import internals, jaxprs
 from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import bytes_of, shape_of
 from shardbook.engine.trace import whole_forms
+from shardbook.engine.trace.block_counts import may_count_the_block
 from shardbook.engine.trace.dataflow import NOTHING, Dataflow, Facts, Scope, Unproven, spec_axes
 from shardbook.engine.trace.differing import Differing
 from shardbook.engine.trace.dropped import dropped_collectives
@@ -257,7 +258,7 @@ class Suspects(Dataflow):
         """Each device takes the mean of all of its block, and nothing scales their sum."""
         (mean, *_), (total, *_) = site.equation.invars, site.equation.outvars
         ratio = self.sites.maker(mean) if axes and not (site.backward or mean.aval.shape) else None
-        if not (ratio and ratio.primitive == "div"):
+        if not (ratio and ratio.primitive == "div" and may_count_the_block(ratio)):
             return False
         adding, count = self.sites.maker(ratio.equation.invars[0]), ratio.equation.invars[1]
         if not (adding and adding.primitive == "reduce_sum"):

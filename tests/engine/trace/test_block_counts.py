@@ -65,3 +65,17 @@ def test_a_gelu_does_not_make_a_layer_a_mean(nb, options):
     code = f"c = jax.nn.gelu(jnp.tanh(a @ u) @ v{options})"
     meant, cell = nb.run(f"{code}\nc"), f"%%shard_map a[] u[_, x] v[x] -> c[]\n{code}"
     check(nb, with_fix(cell, nb.refusal(cell)), meant)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "lax.psum(a.sum() / N, 'x')",
+        "lax.psum(a[:, 0].sum() / 2, 'x')",
+        "jax.grad(lambda v: ((a @ lax.all_gather(v, 'x', tiled=True)) ** 2).sum() / N)(v)",
+        "jax.grad(lambda v: 0.5 * ((a @ lax.all_gather(v[:, 0], 'x', tiled=True)) ** 2).sum())(v)",
+    ],
+)
+def test_a_total_is_not_called_a_sum_of_means(nb, code):
+    nb.run("v = v[:4]")
+    assert codes(nb.report(f"%%shard_map a[x] v[x]\nc = {code}")) == []
