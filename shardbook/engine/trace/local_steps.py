@@ -99,6 +99,8 @@ class LocalSteps(Blocks):
         """Sums that are divided by the block's own count."""
         self._counts: set[_Local] = set()
         """On its own, as of a device's tokens for each expert, one is meant for the block."""
+        self._of_one_row: set[_Local] = set()
+        """Each device has just one, as where there are as many rows as devices."""
         self._grams: set[_Local] = set()
         """These are followed through any step, as a solver, until they multiply the block."""
         self._offsets: dict[Site, Site] = {}
@@ -224,7 +226,9 @@ class LocalSteps(Blocks):
     def _statistic(self, site: Site, equation: Equation, operands: Sequence[Facts]) -> Facts:
         parts = [axis for _, axes in parts_of(equation, operands) for axis in axes]
         reduced = reduced_axes(equation, operands)
-        axes = tuple(x for x in self._shape if x in reduced and x in parts)
+        # The sum of a single element only takes it out of its array.
+        is_many = equation.primitive.name != "dot_general" and equation.invars[0].aval.size > 1
+        axes = tuple(x for x in self._shape if x in reduced and (x in parts or is_many))
         self._covered[site].add(axes)
         if not axes:
             return NOTHING
@@ -234,6 +238,8 @@ class LocalSteps(Blocks):
         local = _Local("pairs" if is_paired else "statistic", site, axes)
         # One for all the leaves or layers that a line goes through.
         key = site.stack, *site.calls[:1], local.cause, axes
+        if set(parts).isdisjoint(axes):
+            self._of_one_row.add(self._first.setdefault(key, local))
         if not jnp.issubdtype(equation.invars[0].aval.dtype, jnp.inexact):
             self._counts.add(local := self._first.setdefault((key, int), local))
             return frozenset([local])
@@ -268,10 +274,13 @@ class LocalSteps(Blocks):
     def _applied(self, site: Site, equation: Equation, operands: Sequence[Facts]) -> Facts:
         """The facts that end here, as they meet a block's elements."""
         ended: set[object] = set()
-        for dim, axes in set(parts_of(equation, operands)):
-            is_one_run = any(Along(axes, dim) in facts for facts in operands)
+        parts = set(parts_of(equation, operands))
+        for dim, axes in {split for facts in operands for split in splits_in(facts).items()}:
+            is_a_part = (dim, axes) in parts
+            is_one_run = is_a_part and any(Along(axes, dim) in facts for facts in operands)
             for facts in (x for x in operands if splits_in(x).get(dim) != axes):
                 met = {x for x in _statistics(facts) if {*axes} & {*x.axes}}
+                met = met if is_a_part else met & self._of_one_row
                 for local in met if met - self._counts else ():
                     self._used.setdefault(local, site)
                     ended.add(local)

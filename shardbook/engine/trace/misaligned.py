@@ -140,7 +140,8 @@ def _diagonal(
     )
     for (row, rows), (column, columns) in itertools.product(*free):
         axes = specs[right][column]
-        if (shared := [x for x in axes if x in specs[left][row]]) and rows * columns > 1:
+        is_meant = rows * columns == 1 and weight is None  # A dot product of each device's own.
+        if (shared := [x for x in axes if x in specs[left][row]]) and not is_meant:
             nodes = _two_operands(site, is_a_layer=weight is not None)
             over = axes_as_python(_gathered_with(shared[0], axes))
             form = f"jax.lax.all_gather(…, {over}, axis={column}, tiled=True)"

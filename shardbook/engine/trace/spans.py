@@ -143,7 +143,9 @@ class Spans(Blocks):
                     self._used.setdefault(winner, site)
         if name not in RESHAPING:
             facts = frozenset(x for x in facts if not isinstance(x, _Reach))
+        # A running sum of one row is never meant, though a slice of one may be.
         parts = dict(parts_of(equation, operands[:1]))
+        parts |= splits_in(operands[0]) if name in _RUNNING else {}
         if name in _COMPARISONS:
             return facts - {_DATA}  # What is made of masks is a count, whatever its dtype.
         if site.backward or not parts or _DATA not in facts:
