@@ -91,6 +91,8 @@ def written(sentence: str, line: Line, repair: Repair, record: Record) -> str:
     """As the user's statement, or else with the names of JAX's parameters."""
     exchange = line.runs[0].exchange
     call = None if line.is_shared else exchange.call
+    if any("shardbook." in term.form for term in repair.terms):  # %load_ext binds no such name.
+        sentence += ", after import shardbook"
     given, groups = (call.arrays, call.groups) if call else (ARRAY_NAMES, "groups")
     parts = {
         "bare": [x if re.fullmatch(r"[\w.]+(\[[^]]*\])?", x) else f"({x})" for x in given],

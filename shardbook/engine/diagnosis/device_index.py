@@ -36,16 +36,11 @@ def _is_axis_index(scene: Scene, node: ast.AST) -> bool:
     return isinstance(node, ast.Call) and scene.name_of(node.func) == "axis_index"
 
 
-def _inlined(scene: Scene, node: ast.expr, open_names: frozenset[str] = frozenset()) -> ast.expr:
+def _inlined(scene: Scene, node: ast.expr) -> ast.expr:
     """With the definitions of its traced numbers in their places."""
-
-    class Inliner(ast.NodeTransformer):
-        def visit_Name(self, name: ast.Name) -> ast.expr:
-            is_due = _is_traced_number(scene, name) and name.id not in open_names
-            value = syntax.value_of(name.id, scene.at) if is_due else None
-            return _inlined(scene, value, open_names | {name.id}) if value else name
-
-    return Inliner().visit(syntax.copy_of(node))
+    return syntax.inlined(
+        node, scene.at, lambda x: isinstance(x, ast.Name) and not _is_traced_number(scene, x)
+    )
 
 
 def _is_traced(scene: Scene, *nodes: ast.expr | None) -> bool:

@@ -8,10 +8,10 @@ import linecache
 import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, KeysView
+from collections.abc import Callable, Container, Iterable, Iterator, KeysView
 from functools import lru_cache
 from types import CodeType
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple, TypeGuard, cast
 
 from shardbook.engine.reflect import code_files
 from shardbook.model.source import Expression, Span
@@ -251,6 +251,26 @@ def value_of(name: str, at: Expression) -> ast.expr | None:
             pairs = (pair for x in before if isinstance(x, ast.Assign) for pair in _assigned(x))
             return next((value for target, value in pairs if [target] == bound), None)
     return None
+
+
+def inlined(node: ast.expr, at: Expression, stays: Callable[[ast.AST], bool]) -> ast.expr:
+    """With its variables' values in their places, except in the parts that stay."""
+    open_names: list[str] = []
+
+    class Inliner(ast.NodeTransformer):
+        def visit(self, part: ast.AST) -> ast.AST:
+            if stays(part):
+                return part
+            if not isinstance(part, ast.Name):
+                return self.generic_visit(part)
+            if part.id in open_names or not (value := value_of(part.id, at)):
+                return part
+            open_names.append(part.id)
+            written_out = self.visit(copy_of(value))
+            open_names.pop()
+            return written_out
+
+    return cast(ast.expr, Inliner().visit(copy_of(node)))
 
 
 def local_function(name: str, at: Expression) -> ast.FunctionDef | None:

@@ -16,7 +16,6 @@ from shardbook.engine.reflect import syntax
 from shardbook.engine.trace.blocks import splits_in
 from shardbook.engine.trace.dataflow import Facts
 from shardbook.engine.trace.sites import Site
-from shardbook.model.source import Expression
 
 _OF_NUMBERS = ("len", "float", "int", "float32", "prod")
 
@@ -29,19 +28,8 @@ class _Sum(NamedTuple):
     """Those that are split, counted from either end. None stands for all."""
 
 
-def _inlined(node: ast.expr, at: Expression, open_names: Set[str] = frozenset()) -> ast.expr:
-    class Inliner(ast.NodeTransformer):
-        def visit_Name(self, name: ast.Name) -> ast.expr:
-            value = name.id not in open_names and syntax.value_of(name.id, at)
-            return _inlined(value, at, open_names | {name.id}) if value else name
-
-        def visit_Attribute(self, size: ast.Attribute) -> ast.expr:
-            return size
-
-        def visit_Call(self, call: ast.Call) -> ast.AST:
-            return call if syntax.name_called(call) == "len" else self.generic_visit(call)
-
-    return Inliner().visit(syntax.copy_of(node))
+def _is_a_size(node: ast.AST) -> bool:
+    return isinstance(node, ast.Attribute) or syntax.name_called(node) == "len"
 
 
 def _divisor(scaling: Site) -> ast.expr | None:
@@ -53,7 +41,7 @@ def _divisor(scaling: Site) -> ast.expr | None:
             sides = [right]
         case _:
             sides = []
-    for side in (_inlined(x, scaling.calls[0]) for x in sides):
+    for side in (syntax.inlined(x, scaling.calls[0], _is_a_size) for x in sides):
         calls = (x for x in ast.walk(side) if isinstance(x, ast.Call))
         if all(syntax.name_called(call) in _OF_NUMBERS for call in calls):
             return side
