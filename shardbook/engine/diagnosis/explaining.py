@@ -18,6 +18,7 @@ from shardbook.engine.diagnosis import (
     device_index,
     devices,
     explicit,
+    layer_blocks,
     manual_placings,
     miscalls,
     misfits,
@@ -135,6 +136,7 @@ _ANSWERS: dict[str, Callable[[str, Sequence[Scene]], str | None]] = {
     "(?i)incompatible shapes": unlike_leaves.under_other_specs,
     _UNLIKE_SHAPES: block_shapes.unlike_shapes,
     f"{_UNLIKE_SHAPES}|ndim|rank|-dimensional|number of indices": blocks.as_under_pmap,
+    f"{_UNLIKE_SHAPES}|feature dimension": layer_blocks.in_a_layer,
 }
 """By the words in JAX's message. One that finds it is not its case gives None."""
 

@@ -11,6 +11,7 @@ from shardbook.engine.diagnosis.scene import Scene
 from shardbook.engine.interop import layouts, versions
 from shardbook.engine.interop.aliases import Aval
 
+BLOCKS = "Under shard_map, an array that in_specs splits is one device's block"
 _MOST_OPERANDS = 4
 
 
@@ -77,4 +78,4 @@ def blocks_in_words(scene: Scene) -> str:
         return f"{aval.dtype}[{','.join(map(str, aval.shape))}]{how}"
 
     each = "; ".join(f"{scene.code(node)} is {kind(aval)}" for node, aval in operands.items())
-    return f"Under shard_map, an array that in_specs splits is one device's block: {each}."
+    return f"{BLOCKS}: {each}."

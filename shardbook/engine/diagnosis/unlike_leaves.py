@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 
 from shardbook.analysis.findings.draft import with_code
-from shardbook.engine.diagnosis.operands import quoted, reads_a_block
+from shardbook.engine.diagnosis.operands import BLOCKS, quoted, reads_a_block
 from shardbook.engine.diagnosis.scene import Scene
 from shardbook.engine.interop.dimensions import Shape
 from shardbook.engine.trace.misaligned import known_splits
@@ -70,8 +70,5 @@ def under_other_specs(text: str, scenes: Sequence[Scene]) -> str | None:
                 "its specs are:",
                 _LIKE_THEIR_WEIGHTS,
             )
-        return (
-            "Under shard_map, an array that in_specs splits is one device's block: "
-            f"{one}, but {other}.\n{quoted(text)}\n{fix}"
-        )
+        return f"{BLOCKS}: {one}, but {other}.\n{quoted(text)}\n{fix}"
     return None
