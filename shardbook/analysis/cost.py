@@ -97,7 +97,7 @@ def _prices(record: Record, network: Network, steps: Block) -> list[Price | None
 
 def _unknown(record: Record, prices: Sequence[Price | None], rates: Rates) -> Iterator[Unknown]:
     for collective, price in zip(record.collectives, prices):
-        where = collective.source.where
+        where = collective.source.label
         if price is None:
             yield Unknown(f"what is sent on {where}", _SENDING)
         elif collective.count is None:

@@ -149,7 +149,7 @@ class Exchange:
 
     @property
     def label(self) -> str:
-        parts = [self.name, self.source.where, self.stage if self.backward else ""]
+        parts = [self.name, self.source.label, self.stage if self.backward else ""]
         if self.iteration is not None:
             parts.append(f"iteration {self.iteration}")
         return ", ".join(filter(None, parts))

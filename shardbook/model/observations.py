@@ -506,7 +506,7 @@ class OddCollective(Observation):
     only_in: str = ""
     """In words, which call of a product's helper needs the sum."""
     rewritten: Rewritten | None = None
-    """A product's statement with the sum that it lacks, or a dropped result's, assigned."""
+    """Its statement as it was probably meant, or a product's with the sum that it lacks."""
     instead: tuple[str, ...] = ()
     """For a gather of copies: the axes that do split its dimension."""
 

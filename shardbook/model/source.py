@@ -21,6 +21,12 @@ class Source:
 
     @property
     def where(self) -> str:
+        """For a sentence. A whole model may lie behind one line of a cell."""
+        inner = self.via.partition(": ")[0]
+        return f"{inner} (from {self.label})" if inner else self.label
+
+    @property
+    def label(self) -> str:
         if self.line is None:
             return "no line"
         return f"line {self.line}" + (f" of {self.file}" if self.file else "")

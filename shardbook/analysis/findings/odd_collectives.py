@@ -31,6 +31,14 @@ _OFTEN_DELIBERATE = (
 )
 
 
+def _with_its_line(fix: str, seen: OddCollective) -> str:
+    return (
+        with_code(f"{fix} Write {seen.rewritten[0]} so:", seen.rewritten[1])
+        if seen.rewritten
+        else fix
+    )
+
+
 def _tiled_sum(record: Record, seen: OddCollective) -> tuple[str, str, str]:
     along, name = format_axes(seen.axes), seen.name or "the result"
     outputs = [x for value, x in placed(record.with_role("output")) if value.name == seen.name]
@@ -60,8 +68,11 @@ def _sum_of_rows(seen: OddCollective) -> tuple[str, str, str]:
         f"{seen.collective} on {seen.source.where} adds up unrelated rows, as {along} splits them.",
         f"Each device along {along} has other rows of the product. Their sum is then used as its "
         f"own, on {seen.user.where}.",
-        f"Take {along} out of the {seen.collective}. Sum over the axes that split the dimension "
-        "which the product sums over.",
+        _with_its_line(
+            f"Take {along} out of the {seen.collective}. Sum over the axes that split the "
+            "dimension which the product sums over.",
+            seen,
+        ),
     )
 
 
@@ -105,13 +116,13 @@ def _scaled_gradient(seen: OddCollective) -> tuple[str, str, str]:
             f"psum on {where} adds up {seen.size} gradients of means.",
             f"Each device along {along} has the gradient of its own block's mean, so that is "
             f"{seen.size} times the gradient of the mean of them all.",
-            "For that gradient, use jax.lax.pmean.",
+            _with_its_line("For that gradient, use jax.lax.pmean.", seen),
         )
     return (
         f"pmean on {where} gives 1/{seen.size} of the gradient.",
         f"The loss is already divided by the {seen.size} devices along {along}, so each has its "
         "share of the gradient, and the shares add up to it.",
-        "Use jax.lax.psum there.",
+        _with_its_line("Use jax.lax.psum there.", seen),
     )
 
 
@@ -170,7 +181,7 @@ def _partial_product(seen: OddCollective) -> tuple[str, str, str]:
         return (
             f"pmean on {seen.user.where} gives 1/{seen.size} of the product on {where}.",
             f"{parts} The whole product is the sum of the parts, and not their mean.",
-            "For the whole product, use jax.lax.psum.",
+            _with_its_line("For the whole product, use jax.lax.psum.", seen),
         )
     if seen.cause == "side by side":
         return (
@@ -209,12 +220,10 @@ def _odd_operand(names: set[str], seen: OddCollective) -> tuple[str, str, str]:
         fix = f"Drop it, {split}"
         if seen.instead:
             fix = f"Gather over {format_axes(seen.instead)}, which splits that dimension."
-        if seen.rewritten:
-            fix = with_code(f"{fix} Write {seen.rewritten[0]} so:", seen.rewritten[1])
         return (
             f"{seen.collective} on {where} collects {seen.size} copies of one value.",
             f"{same}, so whatever follows is done for each copy.",
-            fix,
+            _with_its_line(fix, seen),
         )
     if seen.cause == "means":
         return (
@@ -228,7 +237,7 @@ def _odd_operand(names: set[str], seen: OddCollective) -> tuple[str, str, str]:
             f"psum on {where} adds up {seen.size} means.",
             f"Each device takes the mean of its own block, so that is {seen.size} times the mean "
             "of them all, and so is its gradient.",
-            "For the mean, use jax.lax.pmean.",
+            _with_its_line("For the mean, use jax.lax.pmean.", seen),
         )
     if seen.cause == "permute":
         return (

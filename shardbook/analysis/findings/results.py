@@ -17,7 +17,7 @@ from shardbook.model.observations import (
     UnprovenCopies,
     UnsummedProduct,
 )
-from shardbook.model.record import Record
+from shardbook.model.record import CODE_INDENT, Record
 from shardbook.model.units import format_axes, some_of
 
 _THREEFRY = with_code(
@@ -66,7 +66,13 @@ def _reason_for(name: str, axes: tuple[str, ...], record: Record) -> Reason | No
 
 
 def differing_replicas(record: Record) -> Iterator[Draft]:
-    groups = grouped(record.observed(DifferingCopies), lambda x: (variable_of(x.name), x.axes))
+    def remedy(leaves: list[DifferingCopies]) -> object:
+        name, axes = leaves[0].name, leaves[0].axes
+        reason = _reason_for(name, axes, record)
+        return axes, reason.fix if reason and CODE_INDENT in reason.fix else name
+
+    each = grouped(record.observed(DifferingCopies), lambda x: (variable_of(x.name), x.axes))
+    groups = [[x for leaves in alike for x in leaves] for alike in grouped(each, remedy)]
     for seen, *rest in groups:
         along, (first, second) = format_axes(seen.axes), seen.devices
         cause = "Reading it gives only one of them."

@@ -168,7 +168,7 @@ class _Reader:
 
     def _note(self, what: str, instruction: Instruction, bounds: frozenset[str]) -> None:
         site = self._stage.site(instruction)
-        self.unknown.append(Unknown(f"{what} on {site.source.where}" if site else what, bounds))
+        self.unknown.append(Unknown(f"{what} on {site.source.label}" if site else what, bounds))
 
     def _matmul(self, instruction: Instruction, operands: list[Node]) -> Node:
         flops = matmul_flops(instruction, self._stage.site(instruction))

@@ -94,6 +94,8 @@ class Dataflow:
 
     def is_averaged(self, site: Site, total: Var) -> bool:
         """As by ``pmean``, which leaves a copy as it is."""
+        if site.collective == "pmean":  # Older JAX keeps the sum of a leaf that nothing reads.
+            return True
         later = (s for s in self.sites.all[site.number :] if s.primitive == "div")
         return any(
             s.equation.invars[0] is total and not self.of(s.equation.invars[1]) for s in later

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from shardbook.analysis.findings.draft import grouped, with_code
@@ -15,7 +16,7 @@ from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import shape_of
 from shardbook.engine.reflect import syntax
 from shardbook.engine.reflect.syntax import Edit
-from shardbook.engine.trace import index_forms, whole_forms
+from shardbook.engine.trace import index_forms, sum_forms, whole_forms
 from shardbook.engine.trace.block_counts import BlockCounts
 from shardbook.engine.trace.blocks import (
     REDUCTIONS,
@@ -25,10 +26,13 @@ from shardbook.engine.trace.blocks import (
 )
 from shardbook.engine.trace.dataflow import Facts, Scope, spec_axes
 from shardbook.engine.trace.dropped import dropped_collectives
+from shardbook.engine.trace.gradient_forms import Gradient, gradient_call
+from shardbook.engine.trace.gradient_scales import GradientScales
 from shardbook.engine.trace.misaligned import Misalignments
 from shardbook.engine.trace.partial_sums import RESHAPING
 from shardbook.engine.trace.shared_sums import SharedSums
 from shardbook.engine.trace.sites import Site, Sites
+from shardbook.engine.trace.sum_forms import Meant
 from shardbook.model.layout import Spec
 from shardbook.model.notation import axes_as_python, spec_as_python, spec_as_signature
 from shardbook.model.observations import Reason
@@ -134,6 +138,9 @@ class Differing(Misalignments):
         self._numbers: dict[Site, int] = {}
         self._counts = BlockCounts()
         self._layers: set[Site] = set()
+        self._totals: dict[Site, Site] = {}
+        """For a layer's product, the psum that takes it, but over none of the right axes."""
+        self._meant: dict[Site, Meant] = {}
         self._results: dict[_Left, Result] = {}
         super().__init__(sites)
 
@@ -148,6 +155,8 @@ class Differing(Misalignments):
             facts -= {x for x in facts if isinstance(x, _Linear)}
         if name in internals.COLLECTIVE_KINDS or name == "axis_index":
             axes = set(jaxprs.collective_axes(equation))
+            if site.collective == "psum" and not site.backward:
+                self._note_if_misdirected(site, operands[0])
         elif kind in _SUMS:
             self._sums.note(site, axes)
             self._counts.note(site, equation, operands, axes)
@@ -172,6 +181,16 @@ class Differing(Misalignments):
         }
         varying = axes if kind == "gather" and self.is_typed else axes & facts
         return kept | {_Origin(site, axis, kind) for axis in varying}
+
+    def _note_if_misdirected(self, total: Site, operand: Facts) -> None:
+        """Each of its axes splits the product's rows, or has only copies."""
+        product = self.sites.maker_past(total.equation.invars[0], internals.RELABELLING)
+        if not (product and product in self._layers):
+            return
+        lacking = {x.axis for x in operand if isinstance(x, _Origin) and x.site is product}
+        over = {*jaxprs.collective_axes(total.equation)}
+        if lacking and lacking.isdisjoint(over) and over & operand <= split_axes(operand):
+            self._totals[product], self._meant[total] = total, Meant("psum", (*sorted(lacking),))
 
     def _scaled(self, site: Site, step: Equation, facts: Facts) -> None:
         numbers = [self.magnitude_of(atom) for atom in step.invars]
@@ -231,9 +250,8 @@ class Differing(Misalignments):
             return _of_a_draw(origins[0].site, axes)
         calls = grouped(origins, lambda x: self._sums.own_call(x.site) or x.site.calls[0])
         causes = list(dict.fromkeys(map(_in_words, calls)))
-        lines = (
-            whole_forms.statements(map(self._change, calls)) if len(causes) <= _MOST_LINES else ()
-        )
+        is_short = len(causes) <= _MOST_LINES or kinds == {"gradient"}
+        lines = whole_forms.statements(map(self._change, calls)) if is_short else ()
         ways = "\n".join(with_code(f"Write {where} so:", code) for where, code in lines)
         sources = tuple(call[0].site.source for call in calls)
         fix = ways or self._advice(calls[0])
@@ -260,13 +278,43 @@ class Differing(Misalignments):
         (site, _, kind), axes = call[0], _axes_of(call)
         if kind == "gather":
             return site, whole_forms.typed_as_equal(site)
+        total = self._totals.get(site)
+        if total and (edits := sum_forms.edits_of(total, self._meant, self._numbers)):
+            return total, edits
+        if kind == "gradient":
+            return self._combined(site, axes)
         if kind == "product":
             return self._sums.psum_around(site, axes, is_mean=site in self._counts.means)
-        if kind == "gradient" or self._sums.is_shared(site):
+        if self._sums.is_shared(site):
             return site, []
         if kind == "lookup":
             return site, index_forms.in_its_own_block(site, axes)
         return site, whole_forms.edits_of(site, axes, is_mean=site in self._counts.means)
+
+    @cached_property
+    def _scales(self) -> GradientScales:
+        maps = (x.equation for x in self.sites.all if x.primitive == "shard_map")
+        return GradientScales(
+            self.sites, dict(x for m in maps for x in m.params["mesh"].shape.items())
+        )
+
+    def _has_a_split_gradient(self, axes: Axes) -> bool:
+        """As of a device's own experts, which a sum of all the leaves would mix."""
+        for site in (x for x in self.sites.all if not x.backward and x.is_manual):
+            ends = (x for body in jaxprs.bodies(site.equation) for x in body.outvars)
+            for atom in (*site.equation.invars, *ends):
+                maker = self.sites.maker(atom)
+                if maker and maker.backward and split_axes(self.of(atom)) & {*axes}:
+                    return True
+        return False
+
+    def _combined(self, step: Site, axes: Axes) -> tuple[Site, list[Edit]]:
+        """Not in a loop, where one sum after the last step may do."""
+        caller, name = gradient_call(step), self._scales.sum_for(axes)
+        if not (caller and name) or self._has_a_split_gradient(axes):
+            return step, []
+        is_repeated = (caller.parent or caller).in_loop or syntax.is_in_a_loop(caller.calls[0])
+        return caller, [] if is_repeated else Gradient(caller, axes).combined(name)
 
     def _advice(self, call: Sequence[_Origin]) -> str:
         (site, _, kind), axes = call[0], axes_as_python(_axes_of(call))
@@ -275,6 +323,8 @@ class Differing(Misalignments):
             return f"Use {versions.spell_invariant_gather(axes)}."
         if kind == "lookup":
             return for_a_whole_lookup(_axes_of(call))
+        if kind == "gradient" and (name := self._scales.sum_for(_axes_of(call))):
+            return f"Take jax.lax.{name}(…, {axes}) of the gradient."
         if kind == "gradient":
             return (
                 f"Take jax.lax.psum(…, {axes}) of the gradient, or pmean if each device's loss is "

@@ -1,4 +1,4 @@
-"""A user's gradient under ``shard_map``, written so that it is not summed over the devices."""
+"""A user's gradient under ``shard_map``, written so that the devices' are combined as meant."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Gradient:
                 self._kind, self._function = ast.unparse(func), node
 
     @property
-    def _is_known(self) -> bool:
+    def is_known(self) -> bool:
         is_a_gradient = self._kind.rpartition(".")[2] in (*_OF_JAX, *_OF_EQUINOX)
         return is_a_gradient and None not in self._options
 
@@ -62,7 +62,7 @@ class Gradient:
 
     def of_the_mean(self) -> Rewritten | None:
         function, flag = self._function, self._options.get("has_aux", ast.Constant(False))
-        if not (self._is_known and self._call and function and isinstance(flag, ast.Constant)):
+        if not (self.is_known and self._call and function and isinstance(flag, ast.Constant)):
             return None
         if not all(starmap(self._is_only_for_this, self._variables.items())):
             return None
@@ -79,6 +79,22 @@ class Gradient:
         if flag.value:
             form = f"(lambda loss, aux: ({mean.replace('…', 'loss')}, aux))(*…({given}))"
         return self._caller.statement_with(syntax.around(function, f"lambda {given}: {form}"))
+
+    def combined(self, collective: str) -> list[Edit]:
+        """A value is averaged too, as a mean of means is harmless. Any ``aux`` stays as it is."""
+        assert self._call
+        form = f"jax.lax.{collective}(…, {axes_as_python(self._axes)})"
+        flag, has_value = (
+            self._options.get("has_aux", ast.Constant(False)),
+            "value_and" in self._kind,
+        )
+        if not isinstance(flag, ast.Constant):
+            return []
+        if flag.value or (has_value and collective == "psum"):
+            pair = f"value, {form}" if has_value else f"{form}, aux"
+            names = "value, grads" if has_value else "grads, aux"
+            form = f"(lambda {names}: ({pair.replace('…', 'grads')}))(*…)"
+        return syntax.around(self._call, form)
 
     def _result(self, function: ast.expr | ast.FunctionDef) -> ast.expr | None:
         """The expression that it returns, if that can be changed."""
@@ -99,7 +115,7 @@ class Gradient:
         numbers = self._options.get("argnums", ast.Constant(0))
         places = getattr(numbers, "elts", [numbers])
         is_plain = all(ast.unparse(x).isdigit() for x in places) and "nnx" not in self._kind
-        if not (self._is_known and self._call and is_plain):
+        if not (self.is_known and self._call and is_plain):
             return None
         parameters = [x for place in places if (x := syntax.argument(self._call, place.value))]
         edits = [edit for node in parameters for edit in self._varying(node, program)]
@@ -135,3 +151,10 @@ class Gradient:
         if program.assignments and outermost.primitive == "shard_map" and not outermost.calls:
             for item in program.inputs:
                 yield item.name, spec_axes(getattr(item.sharding, "spec", None))
+
+
+def gradient_call(step: Site) -> Site | None:
+    """The outermost around a step of a backward pass, as a loss may hold another."""
+    callers = [site.as_made_by(at) for site in step.lineage() for at in site.calls]
+    on_blocks = (x for x in callers[::-1] if x.parent and x.parent.is_manual)
+    return next((x for x in on_blocks if Gradient(x, ()).is_known), None)

@@ -14,6 +14,7 @@ from shardbook.engine.trace.blocks import Along, Axes, Blocks, splits_in
 from shardbook.engine.trace.dataflow import Facts, Scope
 from shardbook.engine.trace.partial_sums import RESHAPING
 from shardbook.engine.trace.sites import Site, Sites
+from shardbook.engine.trace.sum_forms import SumName
 
 Cause = Literal["summed gradients", "averaged shares", "scattered gradients", "scattered copies"]
 
@@ -32,6 +33,17 @@ class _Divided(NamedTuple):
     by: float
 
 
+class _Term(NamedTuple):
+    """A mean in a loss."""
+
+    blocks: float
+    """The number of devices that it is also divided by."""
+    averaged: set[str]
+    """The axes of the loss's ``pmean``."""
+    divisor: float
+    """From numbers that are written out. One that the devices divide may count them."""
+
+
 class _Scattered(NamedTuple):
     """Undivided gradients, which the transpose of an ``all_gather`` has added up."""
 
@@ -44,11 +56,11 @@ class GradientScales(Blocks):
     def __init__(self, sites: Sites, sizes: Mapping[str, int]) -> None:
         self.found: dict[Site, tuple[Cause, Axes]] = {}
         """By the sum, with its axes."""
+        self._met_means: set[_OfAMean] = set()
+        self._unknown: set[str] = set()
+        """Along these axes, a term of a loss is not known for a mean."""
         self._sizes = sizes
-        self._blocks: dict[Site, float] = {}
-        """For each transposed mean, the number of devices that it is also divided by."""
-        self._averaged: dict[Site, set[str]] = {}
-        """And the axes of the loss's ``pmean``."""
+        self._terms: dict[Site, _Term] = {}
         super().__init__(sites)
 
     def _factors(self, atom: Var) -> list[tuple[Site, float]] | None:
@@ -59,7 +71,7 @@ class GradientScales(Blocks):
         factor: float | None = None
         if maker.is_psum:
             factor = self._size(jaxprs.collective_axes(maker.equation))
-        elif maker.primitive in RESHAPING:
+        elif maker.primitive in (*RESHAPING, "neg"):
             factor = 1
         elif maker.primitive == "div" and (divisor := self.magnitude_of(operands[1])):
             factor = 1 / divisor
@@ -86,9 +98,17 @@ class GradientScales(Blocks):
             facts -= {x for x in totals if self._may_undo(site, equation, x.axes)}
         if not site.backward:  # Any step of the user's may scale it.
             return facts if name in (*internals.RELABELLING, "add") else facts - means
-        if name == "broadcast_in_dim" and not shape_of(equation.invars[0]):
-            return facts | self._spread(site, equation)
+        if name == "broadcast_in_dim" and not shape_of(number := equation.invars[0]):
+            return facts if self.magnitude_of(number) == 0 else facts | self._spread(site, equation)
         return facts.union(self._met(facts)) if name in dimensions.BY_ELEMENT else facts
+
+    def sum_for(self, axes: Axes) -> SumName | None:
+        """What makes the whole batch's gradient of the devices', if every loss is a like mean."""
+        means = [x for x in self._met_means if x.axis in axes]
+        is_known = self._unknown.isdisjoint(axes) and len(means) == len(axes)
+        if not is_known or len({x.is_a_share for x in means}) > 1:
+            return None
+        return "psum" if means[0].is_a_share else "pmean"
 
     def _size(self, axes: Iterable[str]) -> int:
         return math.prod(self._sizes[axis] for axis in axes)
@@ -117,31 +137,40 @@ class GradientScales(Blocks):
             self.found[total.site] = total.cause, total.axes
 
     def _spread(self, site: Site, broadcast: Equation) -> set[Along | _Divided]:
-        shape, factors = shape_of(broadcast.outvars[0]), self._factors(broadcast.invars[0])
+        shape, factors = shape_of(broadcast.outvars[0]), self._factors(broadcast.invars[0]) or []
+        dims: set[Along | _Divided] = {Along(site, -n - 1) for n in range(len(shape))}
+        own = {x: n for x, n in factors if not (x.is_psum or x.collective == "pmean" or n == 1)}
         # Half a mean, on two devices, must not pass for a share.
-        own = {
-            step: factor
-            for step, factor in factors or ()
-            if not (step.is_psum or step.collective == "pmean" or factor == 1)
-        }
-        is_by_its_size = math.isclose(math.prod(own.values()) * math.prod(shape), 1, rel_tol=1e-3)
-        if not (factors and is_by_its_size and all(map(may_count_the_block, own))):
-            return set()
-        self._blocks[site] = round(1 / math.prod(x for _, x in factors) / math.prod(shape), 2)
+        weight = math.prod(n for step, n in own.items() if not may_count_the_block(step))
+        if not (
+            factors
+            and math.isclose(math.prod(own.values()) * math.prod(shape), weight, rel_tol=1e-3)
+        ):
+            return dims
         casts = (x for x, _ in factors if x.primitive == internals.VARY and x.collective == "pmean")
-        self._averaged[site] = {axis for x in casts for axis in x.equation.params["axes"]}
-        return {_Divided(self._blocks[site]), *(Along(site, -n - 1) for n in range(len(shape)))}
+        self._terms[site] = term = _Term(
+            blocks=round(weight / math.prod(x for _, x in factors) / math.prod(shape), 2),
+            averaged={axis for x in casts for axis in x.equation.params["axes"]},
+            divisor=round(1 / weight, 2),
+        )
+        return dims | {_Divided(term.blocks)} if weight == 1 else dims
 
     def _met(self, facts: Facts) -> Iterator[_OfAMean]:
         """Where a mean's dimension meets a split."""
         splits = splits_in(facts)
         for fact in facts:
             if isinstance(fact, Along) and isinstance(fact.what, Site):
-                axes, blocks = splits.get(fact.dim, ()), self._blocks[fact.what]
-                if blocks == self._size(averaged := self._averaged[fact.what]):
-                    yield from (_OfAMean(axis, is_a_share=axis in averaged) for axis in axes)
-                elif blocks == self._size(axes):
-                    yield from (_OfAMean(axis, is_a_share=True) for axis in axes)
+                means = self._means_of(self._terms.get(fact.what), axes := splits.get(fact.dim, ()))
+                self._met_means.update(means)
+                self._unknown.update(() if means else axes)
+                yield from means
+
+    def _means_of(self, term: _Term | None, axes: Axes) -> list[_OfAMean]:
+        if not term or any(term.divisor % self._sizes[axis] == 0 for axis in axes):
+            return []
+        if term.blocks == self._size(term.averaged):
+            return [_OfAMean(axis, is_a_share=axis in term.averaged) for axis in axes]
+        return [_OfAMean(axis, is_a_share=True) for axis in axes if term.blocks == self._size(axes)]
 
     def _combined(self, total: Site, means: Sequence[_OfAMean]) -> None:
         axes, are_shares = tuple(x.axis for x in means), means[0].is_a_share

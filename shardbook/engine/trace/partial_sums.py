@@ -68,6 +68,8 @@ class RowSum(NamedTuple):
     axes: Axes
     cause: Literal["rows", "parts"]
     """Of a partial product; or of anything else that products went into, such as a gradient."""
+    instead: Axes
+    """Those that split what the product sums over, with the sum's other axes."""
 
 
 def _is_a_layer(product: Equation, operands: Sequence[Facts], weight: int, axis: str) -> bool:
@@ -150,7 +152,9 @@ class PartialSums(Blocks):
             splits_in(operand).items() if _partial_axes(operand) or is_computed else ()
         ):
             if (shared := tuple(filter(over.__contains__, axes))) and shape[dim] > 1:
-                self._row_sums[site] = RowSum(shared, "rows" if _partial_axes(operand) else "parts")
+                partial = _partial_axes(operand)
+                axes = tuple(x for x in dict.fromkeys((*over, *partial)) if x not in shared)
+                self._row_sums[site] = RowSum(shared, "rows" if partial else "parts", axes)
                 yield Along(site, dim)
 
     def _meet_rows(self, site: Site, facts: Facts) -> None:

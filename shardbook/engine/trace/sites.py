@@ -153,7 +153,9 @@ class Site:
         is_cell = self.attribution.only_in is not None
         here = next((x for x in reversed(self.stack) if not (is_cell and x.file)), None)
         if here is None:
-            return self.attribution.caller or self.attribution.fallback
+            other = self.attribution.caller or self.attribution.fallback
+            # A body that is still being traced knows no line outside itself.
+            return self.stack[-1] if self.stack and other.line is None else other
         if here is not self.stack[-1]:
             here = replace(here, via=f"{self.stack[-1].where}: {self.stack[-1].text}")
         is_mapped = any(internals.vmaps(site.equation) for site in self.lineage())

@@ -15,12 +15,13 @@ import jax
 from shardbook.engine.interop import internals, jaxprs
 from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import bytes_of, shape_of
-from shardbook.engine.trace import whole_forms
+from shardbook.engine.trace import sum_forms, whole_forms
 from shardbook.engine.trace.block_counts import may_count_the_block
+from shardbook.engine.trace.blocks import Axes
 from shardbook.engine.trace.dataflow import NOTHING, Dataflow, Facts, Scope, Unproven, spec_axes
 from shardbook.engine.trace.differing import Differing
 from shardbook.engine.trace.dropped import dropped_collectives
-from shardbook.engine.trace.gradient_scales import GradientScales
+from shardbook.engine.trace.gradient_scales import Cause, GradientScales
 from shardbook.engine.trace.local_steps import LocalSteps
 from shardbook.engine.trace.misaligned import Misalignments
 from shardbook.engine.trace.partial_sums import RESHAPING, SUMS, PartialSums
@@ -28,6 +29,7 @@ from shardbook.engine.trace.program import Program
 from shardbook.engine.trace.sites import Site
 from shardbook.engine.trace.spans import Spans
 from shardbook.engine.trace.split_lookups import split_lookups
+from shardbook.engine.trace.sum_forms import Meant
 from shardbook.engine.trace.wide_sums import wide_sums
 from shardbook.model.layout import axes_in
 from shardbook.model.notation import axes_as_python
@@ -76,7 +78,7 @@ class Suspects(Dataflow):
     def observations(self) -> list[Observation]:
         wide = wide_sums(self._program, self._shape, self.of)
         sums = (replace(self._seen(x.site, x.cause, x.axes), user=x.user.source) for x in wide)
-        partial = PartialSums(self.sites)
+        partial = self._partial
         local = LocalSteps(self._program, self._shape).observations
         users = {axis: x for axis, x in self._readers.items() if axis not in self._may_agree}
         unsummed = (
@@ -87,10 +89,10 @@ class Suspects(Dataflow):
             *self._odd_ones(),
             *sums,
             *self._dropped(),
-            *self._scaled_gradients(),
-            *self._early_steps(partial),
-            *self._unfinished_products(partial),
-            *self._unrelated_rows(partial),
+            *(self._mended(x, self._seen(x, *own)) for x, own in self._scaled_gradients.items()),
+            *self._early_steps(),
+            *self._unfinished_products(),
+            *self._unrelated_rows(),
             *unsummed,
             *self._unproven(),
             *local,
@@ -104,12 +106,40 @@ class Suspects(Dataflow):
     def _misalignments(self) -> Misalignments:
         return Misalignments(self.sites)
 
+    @cached_property
+    def _partial(self) -> PartialSums:
+        return PartialSums(self.sites)
+
+    @cached_property
+    def _meant(self) -> dict[Site, Meant]:
+        """For the sums whose whole mistake is their name, or their axes."""
+        misnamed: dict[Site, Axes] = {
+            x: (product.axis,) for x, product in self._partial.averaged.items()
+        }
+        for (site, _), seen in self._found.items():
+            if isinstance(seen, OddCollective) and seen.cause == "summed means":
+                misnamed[site] = seen.axes
+        misnamed |= {x: axes for x, (_, axes) in self._scaled_gradients.items() if x.is_psum}
+        meant = {
+            site: Meant("psum" if site.collective == "pmean" else "pmean", tuple(sorted(axes)))
+            for site, axes in misnamed.items()
+            if {*axes} >= {x for x in jaxprs.collective_axes(site.equation) if self._size([x]) > 1}
+        }
+        rows = ((site, x) for site, (x, _) in self._partial.across_rows.items() if x.instead)
+        return meant | {site: Meant("psum", x.instead) for site, x in rows if x.cause == "rows"}
+
+    def _mended(self, total: Site, seen: OddCollective) -> OddCollective:
+        edits = sum_forms.edits_of(total, self._meant, self.sites.all)
+        return replace(seen, rewritten=total.statement_with(edits) if edits else None)
+
     def _odd_ones(self) -> Iterator[Observation]:
         for (site, _), seen in self._found.items():
             axes = self._misalignments.split_where_gathered.get(site)
             if axes and isinstance(seen, OddCollective) and seen.cause == "gather":
                 line = whole_forms.with_argument(site, 1, "axis_name", axes_as_python(axes))
                 yield replace(seen, instead=axes, rewritten=line)
+            elif isinstance(seen, OddCollective) and seen.cause == "summed means":
+                yield self._mended(site, seen)
             elif seen:
                 yield seen
 
@@ -129,17 +159,18 @@ class Suspects(Dataflow):
     def _differing(self) -> Differing:
         return Differing(self.sites, self._program.dropped)
 
-    def _unrelated_rows(self, partial: PartialSums) -> Iterator[OddCollective]:
-        for total, ((axes, cause), user) in partial.across_rows.items():
-            seen = self._seen(total, cause, axes)
+    def _unrelated_rows(self) -> Iterator[OddCollective]:
+        for total, ((axes, cause, _), user) in self._partial.across_rows.items():
+            seen = self._mended(total, self._seen(total, cause, axes))
             yield replace(seen, collective=total.collective, user=user.source)
 
-    def _scaled_gradients(self) -> Iterator[OddCollective]:
+    @cached_property
+    def _scaled_gradients(self) -> dict[Site, tuple[Cause, Axes]]:
         later = itertools.dropwhile(lambda site: not site.backward, self.sites.all)
-        if any(x.primitive == "reduce_scatter" if x.backward else x.is_psum for x in later):
-            found = GradientScales(self.sites, self._shape).found
-            for total in sorted(found, key=lambda site: site.number):
-                yield self._seen(total, *found[total])
+        if not any(x.primitive == "reduce_scatter" if x.backward else x.is_psum for x in later):
+            return {}
+        found = GradientScales(self.sites, self._shape).found
+        return dict(sorted(found.items(), key=lambda item: item[0].number))
 
     def _dropped(self) -> Iterator[OddCollective]:
         for call in dropped_collectives(self._program.dropped):
@@ -147,13 +178,19 @@ class Suspects(Dataflow):
             seen = replace(seen, name=call.name, source=call.source, rewritten=call.assigned)
             yield replace(seen, collective=call.site.collective)
 
-    def _unfinished_products(self, partial: PartialSums) -> Iterable[OddCollective]:
+    def _unfinished_products(self) -> Iterable[OddCollective]:
         """One for each line with a product, whatever number of layers and sums follow it."""
         found: dict[Source, OddCollective] = {}
+        partial = self._partial
+        misdirected = {
+            (self.sites.maker_past(total.equation.invars[0], internals.RELABELLING), axis)
+            for total, (rows, _) in partial.across_rows.items()
+            for axis in rows.instead
+        }
         kinds = {"unfinished": partial.unfinished, "averaged": partial.averaged}
         for cause, ends in {**kinds, "side by side": partial.side_by_side}.items():
             for total, (product, axis) in ends.items():
-                if axis in partial.rings:
+                if axis in partial.rings or (product, axis) in misdirected:
                     continue
                 own, edits = partial.sums.psum_around(product, (axis,))
                 seen = replace(
@@ -164,12 +201,14 @@ class Suspects(Dataflow):
                     rewritten=own.statement_with(edits) if edits else None,
                     only_in="" if edits else partial.sums.only_in(product),
                 )
-                found.setdefault(own.source, seen)
+                found.setdefault(
+                    own.source, self._mended(total, seen) if cause == "averaged" else seen
+                )
         return found.values()
 
-    def _early_steps(self, partial: PartialSums) -> Iterator[OddCollective]:
+    def _early_steps(self) -> Iterator[OddCollective]:
         """The first for each sum, unless that is a mean, as of the devices' own losses."""
-        for total, steps in partial.early.items():
+        for total, steps in self._partial.early.items():
             if steps and not self.is_averaged(total, total.equation.outvars[0]):
                 site, _, cause, addend = min(steps, key=lambda step: step.site.number)
                 axes = sorted({step.axis for step in steps if step.site is site})
@@ -261,7 +300,7 @@ class Suspects(Dataflow):
         if not (ratio and ratio.primitive == "div" and may_count_the_block(ratio)):
             return False
         adding, count = self.sites.maker(ratio.equation.invars[0]), ratio.equation.invars[1]
-        if not (adding and adding.primitive == "reduce_sum"):
+        if not (adding and adding.primitive == "reduce_sum") or site.collective == "pmean":
             return False
         scaling = (x for x in self.sites.all[site.number :] if x.primitive in ("mul", "div"))
         is_scaled = any(atom is total for x in scaling for atom in x.equation.invars)

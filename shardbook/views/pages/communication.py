@@ -83,7 +83,7 @@ def _line_cells(group: Sequence[Priced], callers: Callers) -> list[str]:
     size = format_bytes(largest.bytes_sent) + movement.times(largest)
     if group[1:]:
         moved, size = moved.between("", f" +{len(group) - 1} more"), sent(traffic)
-    lines = [frame.where for frame in callers.telling(largest.stack) if frame != largest.source]
+    lines = [frame.label for frame in callers.telling(largest.stack) if frame != largest.source]
     why = [
         _maker(largest),
         largest.stage if largest.backward else "",

@@ -22,7 +22,7 @@ _PAGE = 16
 
 
 def journey_name(dispatch: Exchange, combine: Exchange) -> str:
-    return " → ".join(each.name or each.source.where for each in (dispatch, combine))
+    return " → ".join(each.name or each.source.label for each in (dispatch, combine))
 
 
 @dataclass(frozen=True)

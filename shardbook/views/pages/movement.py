@@ -95,7 +95,7 @@ def collective_document(collective: Collective) -> list[Part]:
     source = collective.source
     parts: list[Part] = [
         Paragraph(
-            f"{origin}, {source.where}. Each device sends {format_bytes(collective.bytes_sent)}.",
+            f"{origin}, {source.label}. Each device sends {format_bytes(collective.bytes_sent)}.",
             lead=describe(collective) + ":",
         )
     ]

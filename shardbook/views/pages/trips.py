@@ -31,7 +31,7 @@ class Trip(NamedTuple):
         if rest:
             return f"{journey_name(first, *rest)}, {first.stage}: there and back"
         what = f"{first.name}, {first.stage}" if first.name else first.stage
-        return f"{what}: {self.role or first.source.where}"
+        return f"{what}: {self.role or first.source.label}"
 
     def view(
         self,

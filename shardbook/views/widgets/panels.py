@@ -45,10 +45,10 @@ def _stepper(record: Record) -> Widget:
 
 def _movement(record: Record) -> Widget:
     """A model offers one of those that are alike."""
-    offered = [(c.source.where, c) for c in record.collectives]
+    offered = [(c.source.label, c) for c in record.collectives]
     if overview.has_many_arrays(record):
         offered = [
-            (shortened(group.name, 48) or c.source.where, c)
+            (shortened(group.name, 48) or c.source.label, c)
             for group, _ in like_collectives(record)
             for c in sorted(
                 {(c.dtype, c.shape): c for c, _ in group.items}.values(),

@@ -242,7 +242,7 @@ class Steps:
         self.all.append(step)
         if not can_follow(equation):
             if not scope.is_manual and any(node.shape for node in given):
-                self.unfollowed[f"{name} on {site.source.where}" if site else name] = None
+                self.unfollowed[f"{name} on {site.source.label}" if site else name] = None
             step.operands, step.results = list(map(_whole, given)), list(map(_whole, results))
             return results
         found, rank = indexing(equation), len(results[0].shape)
