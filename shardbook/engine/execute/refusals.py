@@ -93,9 +93,8 @@ def require_agreement(hazards: Hazards, options: Options) -> None:
     """A collective that only some devices reach aborts the process."""
     if hazards.divergences and not options.allow_divergent:
         said = divergence_in_words(hazards.divergences[0])
-        raise ShardbookError(
-            f"{said.headline} {said.cause}\n{said.fix}\nTo run it anyway, {options.how_to_insist}."
-        )
+        cause = said.message.replace("\n", " ")
+        raise ShardbookError(f"{cause}\n{said.fix}\nTo run it anyway, {options.how_to_insist}.")
 
 
 def require_no_deadlock(

@@ -26,13 +26,12 @@ from shardbook.engine.trace.blocks import (
 )
 from shardbook.engine.trace.dataflow import Facts, Scope, spec_axes
 from shardbook.engine.trace.dropped import dropped_collectives
-from shardbook.engine.trace.gradient_forms import Gradient, gradient_call
-from shardbook.engine.trace.gradient_scales import GradientScales
 from shardbook.engine.trace.misaligned import Misalignments
 from shardbook.engine.trace.partial_sums import RESHAPING
 from shardbook.engine.trace.shared_sums import SharedSums
 from shardbook.engine.trace.sites import Site, Sites
 from shardbook.engine.trace.sum_forms import Meant
+from shardbook.engine.trace.unsummed_gradients import UnsummedGradients
 from shardbook.model.layout import Spec
 from shardbook.model.notation import axes_as_python, spec_as_python, spec_as_signature
 from shardbook.model.observations import Reason
@@ -282,7 +281,7 @@ class Differing(Misalignments):
         if total and (edits := sum_forms.edits_of(total, self._meant, self._numbers)):
             return total, edits
         if kind == "gradient":
-            return self._combined(site, axes)
+            return self._gradients.combined(site, axes)
         if kind == "product":
             return self._sums.psum_around(site, axes, is_mean=site in self._counts.means)
         if self._sums.is_shared(site):
@@ -292,29 +291,8 @@ class Differing(Misalignments):
         return site, whole_forms.edits_of(site, axes, is_mean=site in self._counts.means)
 
     @cached_property
-    def _scales(self) -> GradientScales:
-        maps = (x.equation for x in self.sites.all if x.primitive == "shard_map")
-        return GradientScales(
-            self.sites, dict(x for m in maps for x in m.params["mesh"].shape.items())
-        )
-
-    def _has_a_split_gradient(self, axes: Axes) -> bool:
-        """As of a device's own experts, which a sum of all the leaves would mix."""
-        for site in (x for x in self.sites.all if not x.backward and x.is_manual):
-            ends = (x for body in jaxprs.bodies(site.equation) for x in body.outvars)
-            for atom in (*site.equation.invars, *ends):
-                maker = self.sites.maker(atom)
-                if maker and maker.backward and split_axes(self.of(atom)) & {*axes}:
-                    return True
-        return False
-
-    def _combined(self, step: Site, axes: Axes) -> tuple[Site, list[Edit]]:
-        """Not in a loop, where one sum after the last step may do."""
-        caller, name = gradient_call(step), self._scales.sum_for(axes)
-        if not (caller and name) or self._has_a_split_gradient(axes):
-            return step, []
-        is_repeated = (caller.parent or caller).in_loop or syntax.is_in_a_loop(caller.calls[0])
-        return caller, [] if is_repeated else Gradient(caller, axes).combined(name)
+    def _gradients(self) -> UnsummedGradients:
+        return UnsummedGradients(self.sites)
 
     def _advice(self, call: Sequence[_Origin]) -> str:
         (site, _, kind), axes = call[0], axes_as_python(_axes_of(call))
@@ -323,13 +301,8 @@ class Differing(Misalignments):
             return f"Use {versions.spell_invariant_gather(axes)}."
         if kind == "lookup":
             return for_a_whole_lookup(_axes_of(call))
-        if kind == "gradient" and (name := self._scales.sum_for(_axes_of(call))):
-            return f"Take jax.lax.{name}(…, {axes}) of the gradient."
         if kind == "gradient":
-            return (
-                f"Take jax.lax.psum(…, {axes}) of the gradient, or pmean if each device's loss is "
-                "the mean of its own rows."
-            )
+            return self._gradients.advice(_axes_of(call))
         if whole_forms.is_flax_norm(site):
             return f"Give the layer axis_name={axes}."
         alone = f"Take jax.lax.psum(…, {axes}) of the product alone, before any bias."

@@ -44,11 +44,10 @@ class Dropped(NamedTuple):
 
     @property
     def assigned(self) -> Rewritten | None:
-        is_here = self.source.line == self.at.source.line
-        if not (self.name and is_here and (call := syntax.node_of(self.at))):
+        if not (self.name and (call := syntax.node_of(self.at))):
             return None
         edit = syntax.before(call, f"{self.name} = ")
-        return self.source.where, syntax.statement_with(self.at, [edit])
+        return self.site.as_made_by(self.at).statement_with([edit])
 
 
 def unused_calls(jaxpr: Jaxpr, attribution: Attribution) -> list[Site]:

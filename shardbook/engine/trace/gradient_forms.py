@@ -151,10 +151,3 @@ class Gradient:
         if program.assignments and outermost.primitive == "shard_map" and not outermost.calls:
             for item in program.inputs:
                 yield item.name, spec_axes(getattr(item.sharding, "spec", None))
-
-
-def gradient_call(step: Site) -> Site | None:
-    """The outermost around a step of a backward pass, as a loss may hold another."""
-    callers = [site.as_made_by(at) for site in step.lineage() for at in site.calls]
-    on_blocks = (x for x in callers[::-1] if x.parent and x.parent.is_manual)
-    return next((x for x in on_blocks if Gradient(x, ()).is_known), None)

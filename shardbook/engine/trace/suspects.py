@@ -1,16 +1,13 @@
-"""Collectives and random draws that run without complaint, but probably not as they were meant."""
+"""Collectives that run without complaint, but probably not as they were meant."""
 
 from __future__ import annotations
 
 import itertools
 import math
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
-
-import jax
 
 from shardbook.engine.interop import internals, jaxprs
 from shardbook.engine.interop.aliases import Equation, Var
@@ -21,6 +18,7 @@ from shardbook.engine.trace.blocks import Axes
 from shardbook.engine.trace.dataflow import NOTHING, Dataflow, Facts, Scope, Unproven, spec_axes
 from shardbook.engine.trace.differing import Differing
 from shardbook.engine.trace.dropped import dropped_collectives
+from shardbook.engine.trace.fickle_draws import draws_under_jit, is_vmapped_rbg
 from shardbook.engine.trace.gradient_scales import Cause, GradientScales
 from shardbook.engine.trace.local_steps import LocalSteps
 from shardbook.engine.trace.misaligned import Misalignments
@@ -48,7 +46,6 @@ _ONLY_IF_RUN = (
     "tiled", "permute", "gather", "sliced", "shrunk", "paired", "backward", "backward scale"
 )  # fmt: skip
 _GUARDS = ("convert_element_type", "max", "add")
-_UNSAFE_FLAG = "xla_tpu_spmd_rng_bit_generator_unsafe"
 
 
 class _Data(NamedTuple):
@@ -99,7 +96,7 @@ class Suspects(Dataflow):
             *split_lookups(self._program, self._shape),
             *Spans(self._program, self._shape).observations,
             *self._misaligned(),
-            *self._draws_under_jit(),
+            *draws_under_jit(self._program),
         ]
 
     @cached_property
@@ -250,7 +247,7 @@ class Suspects(Dataflow):
             self._may_agree |= scope.manual
         if name == "ppermute" or equation.params.get("axis_index_groups"):
             self._may_agree.update(axes)
-        if name == internals.RANDOM_BITS and scope.manual & given and _is_vmapped_rbg(equation):
+        if name == internals.RANDOM_BITS and scope.manual & given and is_vmapped_rbg(equation):
             self._found[site, "draw"] = FickleDraw("", site.source, cause="vmap")
         return facts
 
@@ -351,22 +348,6 @@ class Suspects(Dataflow):
                 axes = sorted(fact.axis for fact in sums if fact.site is site)
                 self._found[site, "result"] = self._seen(site, "tiled", axes, name)
 
-    def _draws_under_jit(self) -> Iterator[FickleDraw]:
-        if math.prod(self._shape.values()) == 1:
-            return
-        flags = f"{os.environ.get('LIBTPU_INIT_ARGS', '')} {self._program.compiler_options}"
-        is_unsafe = _UNSAFE_FLAG in flags and f"{_UNSAFE_FLAG}=false" not in flags.lower()
-        if not is_unsafe and jax.threefry_partitionable.value:
-            return
-        for site in self.sites.all:
-            for equation in () if site.is_manual else _draws(site.equation):
-                is_rbg = "rbg" in str(equation.invars[0].aval.dtype)
-                if is_unsafe if is_rbg else not jax.threefry_partitionable.value:
-                    yield FickleDraw(
-                        "", site.source, cause="unsafe" if is_rbg else "unpartitionable"
-                    )
-                    return
-
 
 def suspects_in(program: Program) -> list[Observation]:
     """Also in a loss that is never computed, as its mistakes are in its gradient."""
@@ -389,14 +370,3 @@ def _only_adds_up(equation: Equation) -> bool:
     name, arrays = equation.primitive.name, list(filter(shape_of, equation.invars))
     is_scaled = name in ("mul", "div") and len(arrays) < 2
     return is_scaled or not equation.outvars or name in ("add", "add_any", *internals.RELABELLING)
-
-
-def _draws(equation: Equation) -> list[Equation]:
-    inner = jaxprs.walk(equation.params["jaxpr"]) if internals.is_jax_function(equation) else ()
-    return [e for e in (equation, *inner) if e.primitive.name == internals.RANDOM_BITS]
-
-
-def _is_vmapped_rbg(equation: Equation) -> bool:
-    """Under ``vmap``, these generators draw everything from the first key."""
-    keys = equation.invars[0].aval
-    return "rbg" in str(keys.dtype) and keys.size > 1

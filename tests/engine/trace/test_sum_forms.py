@@ -131,3 +131,17 @@ def test_a_finding_names_the_helpers_line_and_the_cells(nb):
     (finding,) = nb.report(model, RUN.replace("\n", "\n\n")).findings
     assert finding.message.startswith("pmean on line 2 of loss's cell (from line 3) gives 1/2")
     assert finding.line == 3
+
+
+def test_the_cells_line_is_given_once(nb):
+    helper = "def centered(x):\n    mean = x.mean(0)\n    return x - mean"
+    (finding,) = nb.report(helper, "%%shard_map x[d] -> c[d]\nc = centered(x)").findings
+    assert "mean on line 2 of centered's cell (from line 2) covers" in finding.message
+    assert "before line 3 of centered's cell applies" in finding.message
+
+
+def test_a_helper_that_drops_its_sum_gets_its_line(nb):
+    helper = "def total(x):\n    x = x.sum(0)\n    lax.psum(x, 'd')\n    return x"
+    cell = "%%shard_map x[d] -> c[]\nc = total(x)"
+    nb.run(with_fix(helper, nb.refusal(helper, cell)), cell)
+    np.testing.assert_allclose(nb["c"], nb["x"].sum(0), atol=1e-5)
