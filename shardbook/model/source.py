@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field
 
 
@@ -35,18 +34,6 @@ class Source:
     @property
     def place(self) -> str:
         return f"{self.file}:{self.line}" if self.file else str(self.line or "?")
-
-
-def with_each_caller_once(text: str) -> str:
-    """A ``where`` need not repeat the cell's line that the one before it gave."""
-    last = ""
-
-    def unless_repeated(caller: re.Match[str]) -> str:
-        nonlocal last
-        before, last = last, caller[0]
-        return "" if last == before else last
-
-    return re.sub(r" \(from line \d+\)", unless_repeated, text)
 
 
 Stack = tuple[Source, ...]

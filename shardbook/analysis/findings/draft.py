@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from shardbook.model.changes import Remedy
 from shardbook.model.layout import Layout
 from shardbook.model.record import CODE_INDENT, Collective, Record, Value
-from shardbook.model.source import Source, with_each_caller_once
+from shardbook.model.source import Source
 from shardbook.model.units import format_axes, format_bytes
 
 T = TypeVar("T")
@@ -42,7 +42,8 @@ class Draft(NamedTuple):
 
     @property
     def message(self) -> str:
-        return with_each_caller_once(f"{self.headline}\n{self.cause}".rstrip())
+        """Its own line is shown beside it, so a helper's need not say where it was called."""
+        return f"{self.headline}\n{self.cause}".rstrip().replace(f" (from line {self.line})", "")
 
 
 def with_code(sentence: str, *code: str) -> str:

@@ -129,15 +129,16 @@ def test_a_sum_that_also_takes_a_count_is_not_renamed(nb):
 def test_a_finding_names_the_helpers_line_and_the_cells(nb):
     model = TENSOR_PARALLEL.format(layer=f"lax.pmean({PRODUCT}, 'm')", mean="lax.pmean")
     (finding,) = nb.report(model, RUN.replace("\n", "\n\n")).findings
-    assert finding.message.startswith("pmean on line 2 of loss's cell (from line 3) gives 1/2")
+    assert finding.message.startswith("pmean on line 2 of loss's cell gives 1/2")
     assert finding.line == 3
 
 
-def test_the_cells_line_is_given_once(nb):
-    helper = "def centered(x):\n    mean = x.mean(0)\n    return x - mean"
-    (finding,) = nb.report(helper, "%%shard_map x[d] -> c[d]\nc = centered(x)").findings
-    assert "mean on line 2 of centered's cell (from line 2) covers" in finding.message
-    assert "before line 3 of centered's cell applies" in finding.message
+def test_a_helper_that_another_line_calls_is_named_with_that(nb):
+    helpers = "def center(x):\n    return x.mean(0)", "def less(x, y):\n    return x - y"
+    cell = "%%shard_map x[d] -> c[d]\nmean = center(x)\nc = less(x, mean)"
+    (finding,) = nb.report(*helpers, cell).findings
+    assert "mean on line 2 of center's cell covers" in finding.message
+    assert "before line 2 of less's cell (from line 3) applies" in finding.message
 
 
 def test_a_helper_that_drops_its_sum_gets_its_line(nb):
