@@ -70,6 +70,24 @@ def may_count_the_block(scaling: Site) -> bool:
     return not divisor or bool([*_dims_counted(divisor)])
 
 
+def axes_counted(scaling: Site) -> set[str]:
+    """Those whose devices its line divides by, as ``/ axis_size('d')`` or ``/ psum(1, 'd')``."""
+    node = syntax.node_of(scaling.calls[0]) if scaling.calls else None
+    match node:
+        case ast.BinOp(_, ast.Div(), divisor) | ast.AugAssign(_, ast.Div(), divisor):
+            count = syntax.inlined(divisor, scaling.calls[0], _is_a_size)
+        case _:
+            return set()
+    match syntax.name_called(count), count:
+        case ("axis_size", ast.Call(args=[axes])) | (
+            "psum",
+            ast.Call(args=[ast.Constant(1), axes]),
+        ):
+            names = [getattr(x, "value", None) for x in getattr(axes, "elts", [axes])]
+            return {*map(str, names)} if all(isinstance(x, str) for x in names) else set()
+    return set()
+
+
 class BlockCounts:
     def __init__(self) -> None:
         self.means: set[Site] = set()

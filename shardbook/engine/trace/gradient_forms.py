@@ -84,10 +84,8 @@ class Gradient:
         """A value is averaged too, as a mean of means is harmless. Any ``aux`` stays as it is."""
         assert self._call
         form = f"jax.lax.{collective}(…, {axes_as_python(self._axes)})"
-        flag, has_value = (
-            self._options.get("has_aux", ast.Constant(False)),
-            "value_and" in self._kind,
-        )
+        flag = self._options.get("has_aux", ast.Constant(False))
+        has_value = "value_and" in self._kind
         if not isinstance(flag, ast.Constant):
             return []
         if flag.value or (has_value and collective == "psum"):

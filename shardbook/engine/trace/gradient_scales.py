@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from shardbook.engine.interop import dimensions, internals, jaxprs
 from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import shape_of
-from shardbook.engine.trace.block_counts import may_count_the_block
+from shardbook.engine.trace.block_counts import axes_counted, may_count_the_block
 from shardbook.engine.trace.blocks import Along, Axes, Blocks, splits_in
 from shardbook.engine.trace.dataflow import Facts, Scope
 from shardbook.engine.trace.partial_sums import RESHAPING
@@ -39,7 +39,7 @@ class _Term(NamedTuple):
     blocks: float
     """The number of devices that it is also divided by."""
     averaged: set[str]
-    """The axes of the loss's ``pmean``."""
+    """The axes of the loss's ``pmean``, or whose size it is divided by."""
     divisor: float
     """From numbers that are written out. One that the devices divide may count them."""
 
@@ -139,7 +139,9 @@ class GradientScales(Blocks):
     def _spread(self, site: Site, broadcast: Equation) -> set[Along | _Divided]:
         shape, factors = shape_of(broadcast.outvars[0]), self._factors(broadcast.invars[0]) or []
         dims: set[Along | _Divided] = {Along(site, -n - 1) for n in range(len(shape))}
-        own = {x: n for x, n in factors if not (x.is_psum or x.collective == "pmean" or n == 1)}
+        counted = {x: axes for x, n in factors if n != 1 and (axes := axes_counted(x))}
+        scalings = ((x, n) for x, n in factors if n != 1 and x not in counted)
+        own = {x: n for x, n in scalings if not (x.is_psum or x.collective == "pmean")}
         # Half a mean, on two devices, must not pass for a share.
         weight = math.prod(n for step, n in own.items() if not may_count_the_block(step))
         if not (
@@ -150,7 +152,7 @@ class GradientScales(Blocks):
         casts = (x for x, _ in factors if x.primitive == internals.VARY and x.collective == "pmean")
         self._terms[site] = term = _Term(
             blocks=round(weight / math.prod(x for _, x in factors) / math.prod(shape), 2),
-            averaged={axis for x in casts for axis in x.equation.params["axes"]},
+            averaged=set().union(*(x.equation.params["axes"] for x in casts), *counted.values()),
             divisor=round(1 / weight, 2),
         )
         return dims | {_Divided(term.blocks)} if weight == 1 else dims

@@ -13,7 +13,7 @@ from shardbook.engine.interop import internals, jaxprs
 from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import bytes_of, shape_of
 from shardbook.engine.trace import sum_forms, whole_forms
-from shardbook.engine.trace.block_counts import may_count_the_block
+from shardbook.engine.trace.block_counts import axes_counted, may_count_the_block
 from shardbook.engine.trace.blocks import Axes
 from shardbook.engine.trace.dataflow import NOTHING, Dataflow, Facts, Scope, Unproven, spec_axes
 from shardbook.engine.trace.differing import Differing
@@ -50,6 +50,12 @@ _GUARDS = ("convert_element_type", "max", "add")
 
 class _Data(NamedTuple):
     """Computed from the body's arguments. Summing a constant counts the devices."""
+
+
+class _Share(NamedTuple):
+    """Divided by the number of devices along the axis, so that a sum of copies restores it."""
+
+    divided_along: str
 
 
 class _Sum(NamedTuple):
@@ -236,6 +242,10 @@ class Suspects(Dataflow):
         if name in (*SUMS, "ppermute", "all_gather") and axes:
             same = [axis for axis in axes if axis not in given]
             self._found[site, "operand"] = self._odd(site, same, given) if same else None
+        if name == "div":
+            facts |= {_Share(axis) for axis in axes_counted(site)}
+        if name in SUMS:
+            facts -= {_Share(axis) for axis in axes}
         if name == "psum" and self._is_a_mean_of_means(site, axes):
             self._found[site, "means"] = self._seen(site, "means", axes)
         if name == "psum" and self._is_a_sum_of_means(site, [x for x in axes if x in given]):
@@ -268,7 +278,8 @@ class Suspects(Dataflow):
         if site.primitive.startswith("ppermute"):
             is_full = len(site.equation.params["perm"]) == math.prod(map(self._shape.get, same))  # type: ignore[arg-type]
             return self._seen(site, "permute", same) if is_full else None
-        return None if self.is_averaged(site, result) else self._seen(site, "copies", same)
+        is_a_mean = self.is_averaged(site, result) or given >= {_Share(axis) for axis in same}
+        return None if is_a_mean else self._seen(site, "copies", same)
 
     def _is_a_mean_of_means(self, site: Site, axes: Sequence[str]) -> bool:
         """Each device divides by a count of its own, as of the tokens that a mask leaves."""

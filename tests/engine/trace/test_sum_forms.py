@@ -146,3 +146,51 @@ def test_a_helper_that_drops_its_sum_gets_its_line(nb):
     cell = "%%shard_map x[d] -> c[]\nc = total(x)"
     nb.run(with_fix(helper, nb.refusal(helper, cell)), cell)
     np.testing.assert_allclose(nb["c"], nb["x"].sum(0), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "gradient",
+    [
+        f"g = {GRAD}",
+        f"g = lax.pmean({GRAD}, 'd')",
+        "_, g = jax.value_and_grad(loss)((u, v), x, y)",
+    ],
+)
+@pytest.mark.parametrize("devices", ["lax.axis_size('d')", "lax.psum(1, ('d',))"])
+def test_shares_of_a_gradient_are_summed(nb, gradient, devices):
+    meant = nb.run(DATA_PARALLEL.format(loss="(e**2).mean()", gradient="pass"), GRAD)
+    model = DATA_PARALLEL.format(loss=f"(e**2).mean() / {devices}", gradient=gradient)
+    text = answer_to(nb, model)
+    assert "lax.psum(" in code_in(text)
+    check(nb, with_fix(model, text), meant)
+
+
+@pytest.mark.parametrize(
+    ("loss", "total"),
+    [
+        ("(e**2).mean() / lax.axis_size('d')", "lax.psum({}, 'd')"),
+        ("lax.psum((e**2).mean(), 'd') / lax.axis_size('d')", "lax.pmean({}, 'd')"),
+        ("(e**2).mean() / lax.axis_size('m')", "lax.psum(lax.pmean({}, 'd'), 'm')"),
+        ("lax.psum((e**2).mean(), 'm') / lax.axis_size('m')", "lax.pmean({}, 'd')"),
+        ("(e**2).mean() / lax.axis_size(('d', 'm'))", "lax.psum({}, ('d', 'm'))"),
+        ("(e**2).mean() / lax.axis_size(('d', 'm'))", "lax.psum(lax.psum({}, 'm'), 'd')"),
+    ],
+)
+def test_a_loss_that_is_rightly_divided_by_the_devices_is_left_alone(nb, loss, total):
+    nb.run("%mesh d=2 m=2")
+    meant = nb.run(DATA_PARALLEL.format(loss="(e**2).mean()", gradient="pass"), GRAD)
+    check(nb, DATA_PARALLEL.format(loss=loss, gradient=f"g = {total.format(GRAD)}"), meant)
+
+
+@pytest.mark.parametrize(
+    ("total", "factor"),
+    [
+        ("lax.psum(x / lax.axis_size('m'), 'm')", 1),
+        ("lax.psum(x / lax.axis_size('d'), 'm')", 1 / 2),
+        ("lax.psum(lax.psum(x / lax.axis_size('m'), 'm'), 'm')", 2),
+    ],
+)
+def test_copies_that_are_divided_first_may_be_summed_once(nb, total, factor):
+    report = nb.report(f"%%shard_map x[d] -> c[d]\nc = {total}")
+    np.testing.assert_allclose(nb["c"], nb["x"] * factor)
+    assert codes(report) == ([] if factor == 1 else ["suspect-collective"])
