@@ -55,7 +55,9 @@ def layout_key(layout: Layout | None) -> Hashable:
 
 def like_leaves(values: Iterable[Value]) -> list[Folded[Value]]:
     return folded(
-        values, lambda v: v.name, lambda v: (v.role, v.dtype, v.shape, layout_key(v.layout))
+        values,
+        lambda v: v.name,
+        lambda v: (v.role, v.dtype, v.shape, layout_key(v.layout), v.copies_differ),
     )
 
 

@@ -110,6 +110,7 @@ def _value(saved: Fields, mesh: MeshInfo) -> Value:
         remark=saved.get("remark", str, ""),
         tied=saved.get("tied", [str], ()),
         state_of=saved.get("state_of", str, None),
+        copies_differ=saved.get("copies_differ", bool, False),
     )
 
 

@@ -65,6 +65,8 @@ class Value:
     """Whether it is computed from any input but keys and scalars."""
     state_of: str | None = None
     """The input that this output replaces at the next step."""
+    copies_differ: bool = False
+    """A run found two devices that hold the same block with different values."""
 
     @property
     def variable(self) -> str:

@@ -34,6 +34,7 @@ def value_to_dict(value: Value) -> Json:
         "removed": value.removed,
         "tied": list(value.tied),
         "state_of": value.state_of,
+        "copies_differ": value.copies_differ,
         "placement": notation.placement(layout) if layout else None,
         "remark": value.remark or None,
     }

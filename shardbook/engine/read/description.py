@@ -30,6 +30,7 @@ from shardbook.hlo.buffers import aliased_outputs, read_assignment
 from shardbook.model.hardware import Target
 from shardbook.model.layout import Layout
 from shardbook.model.observations import (
+    DifferingCopies,
     ElementWork,
     Observation,
     Omission,
@@ -166,7 +167,12 @@ def _replicas(record: Record, reading: Reading) -> Record:
             record = _observing(
                 record, *differences.differing_copies(array, outputs[item.name], axes)
             )
-    return record
+    unlike = {seen.name for seen in record.observed(DifferingCopies)}
+    values = (
+        replace(x, copies_differ=True) if x.role == "output" and x.name in unlike else x
+        for x in record.values
+    )
+    return replace(record, values=tuple(values))
 
 
 def _causes(record: Record, reading: Reading) -> Record:

@@ -44,7 +44,9 @@ _CAPTION_SIZE = 10.5
 _BREAKS = re.compile(r"(?<=[,-])|(?= )")
 
 
-def copies_text(layout: Layout) -> str:
+def copies_text(layout: Layout, differ: bool = False) -> str:
+    if differ:
+        return f"{layout.copies} copies that are not all equal"
     if layout.unreduced:
         sums = (
             f"unreduced: the sum of {layout.partials} devices' parts, over "
@@ -78,6 +80,7 @@ class Grid:
     """A device to outline, with its block."""
     narrow: bool = False
     """So that four fit in a row."""
+    copies_differ: bool = False
 
     @cached_property
     def _edges(self) -> tuple[Edge, Edge]:
@@ -100,7 +103,7 @@ class Grid:
                 f"{format_bytes(layout.bytes_per_device)} per device"
             )
             lines += (
-                [size, copies_text(layout)]
+                [size, copies_text(layout, self.copies_differ)]
                 if layout.copies > 1 or layout.unreduced or self.narrow
                 else [f"{size}, 1 copy"]
             )

@@ -37,7 +37,10 @@ def value_drawing(
     narrow: bool = False,
 ) -> Drawing | None:
     if value.layout:
-        return Grid(value.name, value.layout, role, value.tied, compact, picked, narrow).drawing()
+        grid = Grid(
+            value.name, value.layout, role, value.tied, compact, picked, narrow, value.copies_differ
+        )
+        return grid.drawing()
     return blocks.blocks_drawing(value) if value.blocks else None
 
 
@@ -59,6 +62,8 @@ def summary(value: Value) -> str:
         text = f"{notation.array_type(value.dtype, value.shape)} {where}".strip()
     if value.removed:
         text += " (removed by the compiler)"
+    if value.copies_differ:
+        text += ", with copies that are not all equal"
     if value.tied:
         text += f", alike {some_of(value.tied)}"
     return text
@@ -73,7 +78,9 @@ def value_document(value: Value, role: str = "", picked: int | None = None) -> l
     return [drawing]
 
 
-def _copies(layout: Layout) -> str:
+def _copies(layout: Layout, differ: bool) -> str:
+    if differ:
+        return f"{layout.copies}, not all equal"
     return (
         copies_text(layout)
         if layout.unreduced
@@ -92,7 +99,7 @@ def _leaf_row(group: Folded[Value]) -> list[str]:
             notation.placement(layout),
             format_shape(layout.shard_shape),
             size,
-            _copies(layout),
+            _copies(layout, value.copies_differ),
         ]
     name = Brief.of(group.name, 40, notation.short_name)
     name = name.between("", f" × {len(group.items)}") if group.items[1:] else name

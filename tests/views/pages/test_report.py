@@ -1,6 +1,7 @@
 import pytest
 from scenes import assert_legible, layout, words
 
+import shardbook
 from shardbook.analysis.moves import Reshard
 from shardbook.model.record import KINDS, Collective
 from shardbook.views.pages.movement import collective_document, reshard_document
@@ -35,3 +36,30 @@ def test_a_wide_table_of_lines_keeps_its_code_and_names_its_largest_array(nb):
 def test_reshards_stay_legible(sizes):
     reshard = Reshard(layout(sizes, (64, 64), "x", "y"), layout(sizes, (64, 64), "y", "x"))
     assert_legible(to_scene(reshard_document("v", reshard, [])))
+
+
+def test_copies_that_a_run_found_unequal_are_not_drawn_as_replicated(nb, tmp_path):
+    report = nb.report(
+        "%%shard_map --no-check-vma a[x, y] -> own[] rows[x, _] total[]\n"
+        "own, rows = a.sum(), a * 2\ntotal = lax.psum(own, ('x', 'y'))"
+    )
+    for name, differ in ("own", True), ("rows", True), ("total", False):
+        blocks = {(str(x.index), x.data.tobytes()) for x in nb[name].addressable_shards}
+        assert (len(blocks) > len(dict(blocks))) == differ
+    report.save(tmp_path / "report.json")
+    for each in report, shardbook.load(tmp_path / "report.json"):
+        assert [x.name for x in each.values if x.copies_differ] == ["own", "rows"]
+        drawn = words(to_scene(each._document))
+        assert "8 copies that are not all equal" in drawn
+        assert "2 copies that are not all equal" in drawn
+        assert drawn.count("replicated, 8 copies") == 1
+
+
+def test_unequal_copies_are_not_folded_with_equal_ones(nb):
+    report = nb.report(
+        "%%shard_map --no-check-vma a[x] -> layers[]\n"
+        "layers = [a.sum()] + [lax.psum(a.sum(), 'x') + n for n in range(50)]"
+    )
+    rows = [x for x in report.text().splitlines() if "layers[" in x and "P()" in x]
+    assert ["not all equal" in x for x in rows if "× 50" in x] == [False]
+    assert sum("8, not all equal" in x for x in rows) == 1
