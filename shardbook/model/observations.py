@@ -187,7 +187,7 @@ class MissingSplit(Observation):
 
 
 class Rival(NamedTuple):
-    """A product's other operand, which a constraint has split over the same axes."""
+    """A product's other operand, or a lookup's indices, split over those axes by a constraint."""
 
     name: str
     dim: int

@@ -15,6 +15,12 @@ pin = lax.with_sharding_constraint
 """
 SINE = "h = jax.pure_callback(np.sin, jax.ShapeDtypeStruct((512, 512), 'float32'), a)"
 NEWEST = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="their XLA finds a direct way")
+TIED = """tokens[x] table[y] up[_, y] down[y] -> out[y]
+def loss(table):
+    h = {}
+    h = h + jnp.tanh(h @ up) @ down
+    return jax.nn.log_softmax(h @ table.T)[..., 0].mean()
+out = jax.grad(loss)(table)"""
 # A cell; what its finding says; and how many times less its fix sends, at least.
 CELLS = {
     "a plane's FFT": ("a[x, y]\nout = abs(jnp.fft.fft2(a))", "fft works along", 2),
@@ -27,6 +33,16 @@ CELLS = {
         "is split over y too, by the constraint on line 2",
         1.3,
     ),
+    "indices for a table's rows": (
+        "tokens[x] table[y]\nids = pin(tokens, P('x', 'y'))\nout = table[ids].sum((0, 1))",
+        "of the indices is split over y too, by the constraint on line 2",
+        1.1,
+    ),
+    "a later constraint for a table's rows": (
+        "tokens[x] table[y]\nh = table[tokens] * 2\nout = pin(h, P('x', 'y')).sum((0, 1))",
+        "of the indices is split over y too, by the constraint on line 3",
+        1.1,
+    ),
     "a table's gradient": (
         "tokens[x] table[(x, y)] -> out[(x, y)]\ndef loss(table):\n    h = pin(table[tokens], P('x'))\n    return jnp.sin(h).sum()\nout = jax.grad(loss)(table)",
         "gathers the gradient of table[tokens] whole over x",
@@ -34,6 +50,7 @@ CELLS = {
     ),
 }  # fmt: skip
 COPIES = {
+    "of a table's gradient": (TIED.format("pin(table[tokens], P('x', None, 'y'))"), "all of an array (f32[1024,256]) to every device on line 3", 1.1),
     "of a transpose": ("a[_, y] v[(x, y)] -> out[x]\nh = a * a.T\nout = h @ v.T", "all of v.T (f32[512,512]) to every device on line 3", 2),
     "for a scan": ("a[(x, y)] -> out[y, x]\nout = jnp.tanh(lax.scan(lambda c, row: (c / 2 + row, c), jnp.zeros(512), a)[1])", "all of a (f32[512,512]) to every device on line 2", 2),
     "for a median": ("a[(x, y)] -> out[x]\nh = a.T\nout = h - jnp.median(h, 0)", "all of h (f32[512,512]) to every device on line 3", 2),

@@ -19,7 +19,7 @@ from shardbook.engine.read.causes.loops import (
     totalled_by,
     unchanged_by,
 )
-from shardbook.engine.read.causes.operations import ends_in_a_sum
+from shardbook.engine.read.causes.operations import LOOKUPS, among, ends_in_a_sum
 from shardbook.engine.read.causes.origins import Origins
 from shardbook.engine.read.causes.rivals import Rivals
 from shardbook.engine.read.causes.totals import mean_afterwards
@@ -63,7 +63,8 @@ class ForcedMoves:
                 user = opaque_call_behind(self._program, site, moved) or self._user(site)
                 gather = Gather(self._origins, self._blockwise, user, moved, collective)
                 move = replace(gather.why(), number=number)
-                if move.cause == "matmul":
+                is_a_lookup = move.cause == "operation" and among(site.equation, LOOKUPS)
+                if move.cause == "matmul" or is_a_lookup:
                     move = replace(move, rival=self._rivals.of(site, moved, collective.axes))
                 yield self._with_its_loop(move, site, moved, collective)
             elif not collective.shape and _keeps_in_step(site, collective):

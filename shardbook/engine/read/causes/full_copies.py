@@ -11,13 +11,14 @@ from shardbook.engine.interop.aliases import Var
 from shardbook.engine.interop.dimensions import bits, shape_of
 from shardbook.engine.read.causes import constraints
 from shardbook.engine.read.causes.origins import Origins
-from shardbook.engine.read.causes.tables import table_without
+from shardbook.engine.read.causes.rivals import Rivals
+from shardbook.engine.read.causes.tables import table_without, tables_by_columns, tables_of
 from shardbook.engine.read.communication import Cause
 from shardbook.engine.trace.expressions import is_transposed
 from shardbook.engine.trace.sites import Site
 from shardbook.hlo.devices import parse_sharding
 from shardbook.hlo.parse import shapes_in
-from shardbook.model.changes import Change, Respec
+from shardbook.model.changes import Change, Remedy, Respec
 from shardbook.model.layout import Layout, Spec, Tiling, axes_in, divides, with_axes
 from shardbook.model.mesh import MeshInfo
 from shardbook.model.observations import FullCopyWarning
@@ -127,6 +128,15 @@ def _as_read(origins: Origins, site: Site, array: Var) -> str:
     )
 
 
+def _of_a_tables_gradient(origins: Origins, site: Site, before: Layout) -> list[Remedy]:
+    """It is made with the split that constraints give the rows that were looked up."""
+    tables = (x for x in tables_of(origins, site) if shape_of(x) == before.shape)
+    table = next(tables, None) if site.backward else None
+    if table is None or not (undone := Rivals(origins).undone(table, before.spec or ())):
+        return []
+    return [undone, *tables_by_columns(origins, site)]
+
+
 def _explained(
     origins: Origins, seen: FullCopyWarning, is_an_input: bool, gathers: Sequence[Cause]
 ) -> FullCopyWarning:
@@ -171,4 +181,7 @@ def full_copies(
         seen = FullCopyWarning(name, source, text=text, before=before, after=after)
         whole = (n for n in causes if before and collectives[n].shape == before.shape)
         gathers = [causes[number] for number in whole if collectives[number].kind == "all-gather"]
-        yield _explained(origins, seen, bool(argument), gathers)
+        seen = _explained(origins, seen, bool(argument), gathers)
+        if site and before and not seen.remedies:
+            seen = replace(seen, remedies=tuple(_of_a_tables_gradient(origins, site, before)))
+        yield seen

@@ -16,7 +16,7 @@ from shardbook.model.changes import ConstrainOperand, Remedy
 from shardbook.model.layout import divides, with_axes
 
 
-def _tables(origins: Origins, site: Site) -> list[Var]:
+def tables_of(origins: Origins, site: Site) -> list[Var]:
     """Those that the site's expression looks up, each time that it is evaluated."""
     program, at = origins.program, next(iter(site.calls), None)
     if not at or program.vmaps.mapped(at) != ():
@@ -28,7 +28,7 @@ def _tables(origins: Origins, site: Site) -> list[Var]:
 
 def table_without(origins: Origins, site: Site, axes: Sequence[str]) -> Iterator[ConstrainOperand]:
     """A lookup and its gradient follow the table's split, which it could give up first."""
-    for spec in map(origins.inherited, _tables(origins, site)[:1]):
+    for spec in map(origins.inherited, tables_of(origins, site)[:1]):
         match syntax.node_of(at := site.calls[0]):
             case ast.Subscript(node) | ast.Call(ast.Attribute(attr="take"), [node, _, *_]):
                 if (whole := with_axes(spec, None, axes)) != spec:
@@ -38,7 +38,7 @@ def table_without(origins: Origins, site: Site, axes: Sequence[str]) -> Iterator
 def tables_by_columns(origins: Origins, site: Site) -> list[Remedy]:
     """Each device then has its part of every row, and sends only the parts that are asked for."""
     changes = {}
-    for rows, *_, columns in (x for x in map(origins.of, _tables(origins, site)) if x[1:]):
+    for rows, *_, columns in (x for x in map(origins.of, tables_of(origins, site)) if x[1:]):
         for own in (origins.all[number] for number in bits(columns)):
             ends = (origins.all[number] for number in bits(rows))
             axes = next((x.axes for x in ends if x.name == own.name), ())
