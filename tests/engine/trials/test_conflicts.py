@@ -6,6 +6,7 @@ import pytest
 from support import codes, counting_compilations, loud, run_python, sent, shaped
 
 import shardbook
+from shardbook.model.observations import MissingSplit
 
 SETUP = """
 rng = np.random.default_rng(0)
@@ -213,6 +214,39 @@ def test_a_gradient_that_is_computed_whole_and_kept_in_part_is_repeated_work():
     # One product is shared by all eight devices, and the other at first by four.
     assert finding.tried["flops"] == [2 * 4096 * 256 * 512 * x for x in (1 / 8 + 1 / 4, 2 / 8)]
     assert "out has d ahead of m" in finding.message and "P(None, ('m', 'd'))" in finding.fix
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint, jax.jit])
+@pytest.mark.parametrize(
+    ("odd", "is_read", "name"),
+    [
+        ("up0", False, "one['up0']"),
+        ("down0", False, "one['down0']"),
+        ("up1", False, "one['up1']"),
+        ("down1", True, "one['down1']"),
+        ("down1", False, "a weight"),
+    ],
+)
+def test_a_repeated_gradient_is_not_given_another_weights_name(odd, is_read, name, wrap):
+    mesh = shardbook.mesh(d=4, m=2)
+
+    def layer(x, up, down):
+        return x + jax.numpy.tanh(x @ up) @ down
+
+    def loss(one, w, x):
+        w = {**w, **one}
+        for n in "01":
+            x = wrap(layer)(x, w["up" + n], w["down" + n])
+        return jax.numpy.sin(x).sum() if is_read else x.sum()
+
+    up, down = shaped(mesh, (256, 512), None, "m"), shaped(mesh, (512, 256), "m")
+    w = {"up0": up, "down0": down, "up1": up, "down1": down}
+    kept = jax.NamedSharding(mesh, jax.P(*[None] * ("up" in odd), ("d", "m")))
+    gradient = jax.jit(jax.grad(loss), out_shardings=kept)
+    one, x = {odd: w.pop(odd)}, shaped(mesh, (4096, 256), "d")
+    report = shardbook.explain(gradient, one, w, x, trials=False)
+    (seen,) = (x for x in report._record.observed(MissingSplit) if x.cause == "gradient")
+    assert seen.name == name
 
 
 def test_a_gather_for_a_step_without_a_result_hides_no_repeated_work():
