@@ -240,8 +240,14 @@ def _assigned(statement: ast.Assign) -> Iterator[tuple[ast.expr, ast.expr]]:
 
 def value_of(name: str, at: Expression) -> ast.expr | None:
     """What its function assigns the variable up to there, if that is its only value."""
-    functions = (x for x in statements_around(at)[::-1] if isinstance(x, ast.FunctionDef))
-    for scope in [*functions, parsed(text_of(at.filename))]:
+    return _value_in(parsed(text_of(at.filename)), name, at)
+
+
+@lru_cache(maxsize=2**8)
+def _value_in(tree: ast.Module, name: str, at: Expression) -> ast.expr | None:
+    """Every layer of a model asks the same. An edited file has another tree."""
+    functions = (x for x in _holding(tree, at.span)[::-1] if isinstance(x, ast.FunctionDef))
+    for scope in [*functions, tree]:
         before = [x for x in ast.walk(scope) if getattr(x, "lineno", 0) <= at.span[0]]
         stores = [x for x in before if isinstance(getattr(x, "ctx", None), ast.Store)]
         bound = [x for x in stores if getattr(x, "id", "") == name]
