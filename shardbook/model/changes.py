@@ -45,6 +45,8 @@ class Constrain:
     """The argument of the call that gives way, if its source is known."""
     is_saved: bool = False
     """It is removed from a ``scan``, which may then save less for the backward pass."""
+    is_for_leaves: bool = False
+    """The value is a pytree. The specs end at the last dimension that all its leaves have alike."""
 
     @property
     def as_written(self) -> tuple[Spec, ...]:

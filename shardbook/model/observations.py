@@ -171,6 +171,8 @@ class MissingSplit(Observation):
     """What that leaves of the dimension, if the axes do not divide it."""
     undivided: tuple[int, ...] = ()
     """The result's shape, if it was never split and has no dimension that could be."""
+    is_made_inside: bool = False
+    """No input has the dimension. It starts at ``source``."""
     weights: tuple[str, ...] = ()
     """The inputs whose products repeat most, unless something else is to blame."""
     unmet: tuple[Crossing, ...] = ()
@@ -224,6 +226,7 @@ class ForcedMove(Observation):
         "rows",
         "order",
         "lookup",
+        "indices",
         "asked",
     ]
     operation: str
@@ -259,6 +262,9 @@ class Crossing(Observation):
         "sorted",
         "uneven",
         "itself",
+        "drawn",
+        "scattered",
+        "jacobian",
     ]
     operation: str = ""
     axes: tuple[str, ...]

@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from shardbook.analysis.findings import splits
-from shardbook.analysis.findings.draft import Draft, counting_mapped, listed, sent_by, why_uneven
+from shardbook.analysis.findings.draft import (
+    Draft,
+    counting_mapped,
+    listed,
+    sent_by,
+    why_drawn,
+    why_uneven,
+)
 from shardbook.analysis.findings.weights import together, why_unlike
 from shardbook.model.observations import Crossing, ForcedMove
 from shardbook.model.record import Collective, Record
@@ -17,6 +24,12 @@ UNSEEN_ROWS = (
 )
 _OF_ONE_SPLIT = ("along", "parts")
 """What is joined along a split is often cut along it again."""
+_DOES = {
+    "drawn": "sums what is read from",
+    "scattered": "sums whole copies of",
+    "jacobian": "sums a Jacobian over the rows of",
+}
+"""The causes for which the traffic is a sum."""
 
 
 def _why(seen: Crossing, record: Record) -> str:
@@ -41,6 +54,18 @@ def _why(seen: Crossing, record: Record) -> str:
         return (
             f"The rows are split over {along}, but {where} sorts all of them together, so any row "
             "may go to any device. As they are put back afterwards, each device could sort its own."
+        )
+    if seen.cause == "scattered":
+        return (
+            f"The updates on {where} are split over {along}, and what they go into is not. So each "
+            "device writes its own into a whole copy, and the copies are summed. With dimension "
+            f"{seen.dim} split, only the updates would move, and they are smaller."
+        )
+    if seen.cause == "jacobian":
+        return (
+            f"jacrev on {where} makes a backward pass for each result, and each pass sums over all "
+            f"{seen.shape[0]:,} rows of {name}, which are split over {along}. But a row's result "
+            "comes from that row alone, so a vmap of grad would give the same with no such sum."
         )
     if seen.cause == "order":
         return (
@@ -79,6 +104,8 @@ def _why(seen: Crossing, record: Record) -> str:
             f"{split}, and {where} multiplies it by itself, step after step, as Muon does. Each "
             f"product needs the other devices' parts. {how}, each device would work on whole ones."
         )
+    if seen.cause == "drawn":
+        return f"{split}, and {why_drawn(seen.operation, seen.source)}"
     if seen.cause == "rows":
         return f"{split}, and {where} indexes it with an arange. {UNSEEN_ROWS}"
     if seen.cause == "along":
@@ -96,7 +123,8 @@ def _why(seen: Crossing, record: Record) -> str:
 
 def beside_gathers(record: Record) -> dict[int, Crossing]:
     """By the number of a gather that the same operation causes, whose finding tells of both."""
-    found = {(seen.source, seen.operation): seen for seen in record.observed(Crossing)}
+    pieces = (seen for seen in record.observed(Crossing) if seen.cause not in _DOES)
+    found = {(seen.source, seen.operation): seen for seen in pieces}
     moves = (x for x in record.observed(ForcedMove) if x.cause == "operation" and x.dim is not None)
     keys = {x.number: (record.collectives[x.number].source, x.operation) for x in moves}
     return {number: found[key] for number, key in keys.items() if key in found}
@@ -125,7 +153,8 @@ def crossings(record: Record) -> Iterator[Draft]:
         first.name,
         first.source.line,
         f"{sent / sent_by(record.collectives):.0%} of the traffic, {format_bytes(sent)} per "
-        f"device, moves pieces of {some_of(filter(None, names)) or 'arrays'}.",
+        f"device, {_DOES.get(first.cause, 'moves pieces of')} "
+        f"{some_of(filter(None, names)) or 'arrays'}.",
         counting_mapped(_why(first, record), first.source),
         cost_bytes=sent,
         evidence=listed(collectives),

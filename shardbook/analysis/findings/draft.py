@@ -100,6 +100,24 @@ def listed(collectives: Iterable[Collective]) -> list[str]:
     return [f"{line}, {count} times" if count > 1 else line for line, count in lines.items()]
 
 
+def why_drawn(operation: str, source: Source) -> str:
+    """It follows the mention of a dimension that is split."""
+    return (
+        f"{operation} on {source.where} may take from any device. So each fills in what it has, "
+        "and a sum gives all of the result to all. If any rows will do, as in sampling, each "
+        "device can take its own under shard_map, and nothing moves."
+    )
+
+
+def why_merged(operation: str, source: Source) -> str:
+    """It follows the mention of a dimension that is split."""
+    return (
+        f"{operation} on {source.where} merges it behind another. A device's elements would then "
+        "lie apart, which no spec describes. If their order does not matter, move the split "
+        "dimension in front of the other first."
+    )
+
+
 def why_uneven(operation: str, source: Source, length: int, devices: int) -> str:
     """It follows the mention of a dimension that is split."""
     return (

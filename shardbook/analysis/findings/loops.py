@@ -42,7 +42,8 @@ def _why(cause: str, collectives: Sequence[Collective]) -> str:
 
 
 def in_loops(record: Record) -> Iterator[Draft]:
-    crossed = {n for x in record.observed(Crossing) if x.cause == "steps" for n in x.collectives}
+    told = (x for x in record.observed(Crossing) if x.cause in ("steps", "drawn", "scattered"))
+    crossed = {number for seen in told for number in seen.collectives}
     inside = [
         added
         for added in unexplained(record, crossed)

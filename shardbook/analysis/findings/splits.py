@@ -13,6 +13,8 @@ from shardbook.analysis.findings.draft import (
     is_sizeable,
     listed,
     sent_by,
+    why_drawn,
+    why_merged,
     why_uneven,
 )
 from shardbook.analysis.findings.leaves import whole_leaves
@@ -76,6 +78,10 @@ def repeating(record: Record) -> list[MissingSplit]:
     ]
 
 
+def _is_drawn(seen: MissingSplit, crossing: Crossing) -> bool:
+    return crossing.cause == "drawn" and crossing.source == seen.source
+
+
 def _why(seen: MissingSplit, record: Record) -> str:
     along, name, where = format_axes(seen.axes), seen.name or "the result", seen.source.where
     own = format_axes(seen.origin_axes or seen.axes)
@@ -107,11 +113,20 @@ def _why(seen: MissingSplit, record: Record) -> str:
         )
     elif seen.cause == "loop":
         why = f"{split} The loop takes one slice of it at a time, and every device takes each step."
+    elif seen.cause == "operation" and seen.operation == "reshape":
+        why = f"{split} {why_merged(seen.operation, seen.source)}"
+    elif seen.cause == "operation" and any(_is_drawn(seen, x) for x in record.observed(Crossing)):
+        why = f"{split} {why_drawn(seen.operation, seen.source)}"
     elif seen.cause == "operation":
         why = f"{split} {seen.operation} on {where} works along it, and its result is not so split."
     elif seen.cause == "uneven":
         count = record.mesh.size(seen.origin_axes)
         why = f"{split} {why_uneven(seen.operation, seen.source, seen.length, count)}"
+    elif seen.is_made_inside:
+        why = (
+            f"Dimension {seen.dim} of {name} is made on {where}. No input has it, so no input's "
+            f"split reaches it, and no {asker} splits it over {along}."
+        )
     else:
         why = f"No input or constraint splits the operands of {where} over {along}."
     if seen.undivided and seen.cause == "never made":

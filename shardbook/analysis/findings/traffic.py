@@ -18,6 +18,7 @@ from shardbook.analysis.findings.draft import (
     is_negligible,
     listed,
     sent_by,
+    why_merged,
     why_uneven,
 )
 from shardbook.analysis.findings.replicas import is_unhonoured
@@ -35,6 +36,7 @@ _OFTEN_DELIBERATE = (
     "border",
     "entering",
     "rows",
+    "indices",
     "elementwise",
     "typed",
     "untraced",
@@ -95,13 +97,9 @@ def unexplained(record: Record, told: Iterable[int] = ()) -> list[Added]:
 def _why_it_ends(move: ForcedMove, gather: Collective) -> str:
     name, along = move.name or "the array", format_axes(gather.axes)
     split = f"Dimension {move.dim} of {name} is split over {along}"
-    step, count = f"{move.operation} on {move.source.where}", len(gather.groups[0])
     if move.cause == "merged":
-        return (
-            f"{split}, and {step} merges it behind another. A device's elements would then lie "
-            "apart, which no spec describes. If their order does not matter, move the "
-            "split dimension in front of the other first."
-        )
+        return f"{split}, and {why_merged(move.operation, move.source)}"
+    count = len(gather.groups[0])
     return f"{split}, and {why_uneven(move.operation, move.source, move.length, count)}"
 
 
@@ -129,6 +127,8 @@ def _why_gathered(added: Added) -> str:
         "asked": f"A spec asks for it without {along}.",
         "typed": f"Its type has no split over {along}: that was given up where it was made.",
         "rows": f"An array is indexed with an arange along its split. {UNSEEN_ROWS}",
+        "indices": f"In this {operation}, an index may point into any device's block, so each "
+        "gets all of them, with any updates. The array itself, which is larger, stays where it is.",
         "order": f"{operation} have those axes in different orders, so their blocks do not meet.",
         "lookup": f"{operation} looks elements up, and they may lie on any device.",
         "pmap": "A pmap splits its first dimension, and the code around that wants it whole.",

@@ -125,6 +125,11 @@ class Expressions:
         made = ((site, variable) for site in run for variable in site.equation.outvars)
         return [(s, v) for s, v in made if v in returned or set(self._users[parent, v]) - own]
 
+    def ends(self, run: Run) -> list[tuple[Site, Var]]:
+        """Those that it does not use itself, whether or not anything else does."""
+        own, made = set(run), ((site, v) for site in run for v in site.equation.outvars)
+        return [(site, v) for site, v in made if own.isdisjoint(self._users[site.parent, v])]
+
     def values(self, run: Run) -> list[tuple[Site, Var]]:
         """What it hands on. Under ``grad`` it also makes residuals, which are not among them."""
         own, parent = set(run), run[0].parent

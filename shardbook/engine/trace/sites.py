@@ -275,6 +275,24 @@ class Sites:
             atom = maker.equation.invars[0]
         return maker
 
+    def steps_behind(self, parent: Site | None, atom: Var) -> Iterator[Site]:
+        """Its makers, out of the body of ``parent`` and into those of calls, loops and branches."""
+        if not jaxprs.is_variable(atom):
+            return
+        if not (maker := self.producer.get(atom)):
+            for body in jaxprs.bodies(parent.equation) if parent else ():
+                assert parent
+                for own, given in zip(body.invars, jaxprs.operands_of(parent.equation, body)):
+                    yield from self.steps_behind(parent.parent, given) if own is atom else ()
+            return
+        equation = maker.equation
+        is_closed = maker.primitive == "shard_map" or internals.is_jax_function(equation)
+        bodies = [] if is_closed else jaxprs.bodies(equation)
+        if not (bodies := [x for x in bodies if len(x.outvars) == len(equation.outvars)]):
+            yield maker
+        for body in bodies:
+            yield from self.steps_behind(maker, body.outvars[equation.outvars.index(atom)])
+
     def named_in(self, op_name: str) -> Site | None:
         """The site of an HLO ``op_name``. Merged instructions join theirs with semicolons."""
         marks = next(filter(None, map(_MARK.findall, op_name.split(";"))), None)

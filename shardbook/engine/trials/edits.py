@@ -76,7 +76,10 @@ class _Editor:
                 sites = (s for run in each for s in run if s.primitive in internals.PLACING)
                 self._replaced.update({x: [_widened(y, x, change) for y in its] for x in sites})
             return
-        for site, variable in expressions.every_value(change.at):
+        leaves = (leaf for run in runs for leaf in expressions.ends(run))
+        for site, variable in (
+            leaves if change.is_for_leaves else expressions.every_value(change.at)
+        ):
             self._added[site.parent, variable] = specs, site.equation
         for key in expressions.cotangents(change.at):
             maker = self._program.sites.producer.get(key[1]) or key[0] or runs[0][-1]

@@ -66,7 +66,12 @@ class _Trial(NamedTuple):
         """Well ahead in one figure and behind in none, even if only the other ends the finding."""
         shares = [ratio / other.ratios.get(key, ratio) for key, ratio in self.ratios.items()]
         is_ahead = min(shares) <= 1 - _PARTIAL_GAIN and max(shares) <= 1
-        return is_ahead and len(self.brought) <= len(other.brought)
+        return is_ahead and self._unpriced <= other._unpriced
+
+    @property
+    def _unpriced(self) -> int:
+        """How many of the warnings that it adds have a cost that is in no figure."""
+        return sum(x.code == "layout-drift" or not RULES[x.code].aims for x in self.brought)
 
 
 def _is_among(finding: Finding, others: tuple[Finding, ...]) -> bool:

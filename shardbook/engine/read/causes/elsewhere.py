@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from shardbook.engine.interop import internals
 from shardbook.engine.interop.aliases import Var
@@ -11,9 +13,10 @@ from shardbook.engine.read.causes import constraints
 from shardbook.engine.read.causes.blockwise import works_across
 from shardbook.engine.read.causes.operations import among, is_flat
 from shardbook.engine.read.causes.origins import Origins
+from shardbook.engine.reflect import syntax
 from shardbook.engine.trace.sites import Site
-from shardbook.model.changes import Change, Remedy
-from shardbook.model.layout import divides, with_axes
+from shardbook.model.changes import Change, ConstrainOperand, Remedy
+from shardbook.model.layout import divides, trimmed, with_axes
 
 _FLATTENING = ("reshape", internals.SOLVE)
 
@@ -50,6 +53,18 @@ def split_elsewhere(origins: Origins, site: Site, variable: Var, dim: int) -> It
             origins.program, variable
         ):
             yield constraints.constrain(origins.program, at, wanted)
+
+
+def held_until(origins: Origins, site: Site, variable: Var) -> Iterator[ConstrainOperand]:
+    """Its own split, up to a reshape. One on the result would else reach back into a ``scan``."""
+    if site.primitive != "reshape" or site.source.is_mapped or origins.typed_axes(variable):
+        return
+    match site.call:
+        case ast.Call(ast.Attribute(owner, "reshape"), arguments) as call:
+            array = arguments[0] if syntax.is_call_of_jax(call) and arguments else owner
+            # One line may reshape leaves of several ranks.
+            spec = trimmed(origins.inherited(variable))
+            yield ConstrainOperand(replace(site.calls[0], span=syntax.span_of(array)), spec)
 
 
 def all_elsewhere(origins: Origins, site: Site, splits: Mapping[Var, int]) -> list[Remedy]:

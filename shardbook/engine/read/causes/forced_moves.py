@@ -19,7 +19,7 @@ from shardbook.engine.read.causes.loops import (
     totalled_by,
     unchanged_by,
 )
-from shardbook.engine.read.causes.operations import LOOKUPS, among, ends_in_a_sum
+from shardbook.engine.read.causes.operations import LOOKUPS, among, ends_in_a_sum, largest
 from shardbook.engine.read.causes.origins import Origins
 from shardbook.engine.read.causes.rivals import Rivals
 from shardbook.engine.read.causes.totals import mean_afterwards
@@ -37,6 +37,12 @@ def _keeps_in_step(site: Site, collective: Collective) -> bool:
     loops = (e for e in jaxprs.inside(site.equation) if e.primitive.name == "while")
     is_vmapped = any(shape_of(jaxprs.bodies(loop)[0].outvars[0]) for loop in loops)
     return is_vmapped and collective.dtype == "bool"
+
+
+def _only_relabels(site: Site) -> bool:
+    if site.primitive == "broadcast_in_dim":
+        return largest(site.equation.invars) == largest(site.equation.outvars)
+    return site.primitive in internals.RELABELLING - internals.PLACING - {"reshape"}
 
 
 class ForcedMoves:
@@ -102,9 +108,9 @@ class ForcedMoves:
         return replace(move, loop=found[0].source, remedies=((change,),) if change else ())
 
     def _user(self, site: Site) -> Site:
-        """What takes the array, after any transposes and casts."""
+        """What takes the array, after any transposes, casts and new dimensions of length 1."""
         for later in self._program.sites.all[site.number + 1 :]:
-            if site.primitive not in internals.RELABELLING - internals.PLACING - {"reshape"}:
+            if not _only_relabels(site):
                 break
             takes = any(atom is site.equation.outvars[0] for atom in later.equation.invars)
             site = later if takes and later.equation.outvars else site

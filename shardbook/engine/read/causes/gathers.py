@@ -24,6 +24,7 @@ from shardbook.engine.read.causes.operations import (
     is_of_one,
     is_product,
     known_as,
+    largest,
     solves_by_products,
 )
 from shardbook.engine.read.causes.origins import Origins
@@ -38,6 +39,7 @@ from shardbook.model.observations import ForcedMove
 from shardbook.model.record import Collective
 
 _NOT_SPLIT_BY_XLA = dimensions.ON_MATRICES | {"fft", "top_k", "approx_top_k", "tridiagonal_solve"}
+_INDEXING = ("gather", "take", "scatter")
 Splits = list[tuple[Var, int]]
 
 
@@ -97,7 +99,11 @@ class Gather:
         found = ((v, origins.earlier_split(site.parent, v, collective.axes)) for v in alike)
         self._placed = split or [(v, dim) for v, dim in found if dim is not None]
         given = split[:1] or [origins.as_given(site, *pair) for pair in self._placed[:1]]
-        name = origins.name_of(site, *(variable for variable, _ in given))
+        # A lookup's indices may be gathered, and their table stay where it is.
+        is_indexing = internals.operation_name(site.equation).startswith(_INDEXING)
+        self._is_of_the_rest = is_indexing and size < largest(site.equation.invars[:1])
+        named = (v for v, _ in given if v.aval.size == size or not self._is_of_the_rest)
+        name = origins.name_of(site, *named)
         operation = known_as(site)
         self._seen = ForcedMove(name, number=0, cause="operation", operation=operation)
 
@@ -210,7 +216,9 @@ class Gather:
             seen = replace(seen, kind="flattening")
         together += tables_by_columns(origins, site) if across and site.backward else []
         regrouped = Microbatches(origins).remedies(site)
-        return replace(seen, remedies=(*seen.remedies, *regrouped, *together, *zip(changes)))
+        seen = replace(seen, remedies=(*seen.remedies, *regrouped, *together, *zip(changes)))
+        is_the_least = self._is_of_the_rest and not (seen.remedies or site.backward)
+        return replace(seen, cause="indices") if is_the_least and across else seen
 
     def _joins_flattened(self) -> bool:
         if self._site.primitive != "concatenate" or shape_of(self._equation.outvars[0])[1:]:

@@ -5,28 +5,24 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from shardbook.engine.interop import dimensions, internals, jaxprs, layouts
+from shardbook.engine.interop import dimensions, internals, layouts
 from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import Marks, bits, shape_of, union
 from shardbook.engine.read.causes.asked import is_only_reduced, is_split_again
-from shardbook.engine.read.causes.blockwise import Blockwise, works_across
 from shardbook.engine.read.causes.constraints import out_sharding_of
-from shardbook.engine.read.causes.crossings import rearranges
 from shardbook.engine.read.causes.dead_ends import made_uneven, uneven_splits
-from shardbook.engine.read.causes.elsewhere import split_elsewhere
 from shardbook.engine.read.causes.gradients import gathered_for_gradients, weight_of
 from shardbook.engine.read.causes.losses import Loss, Restoring
-from shardbook.engine.read.causes.microbatches import Microbatches
 from shardbook.engine.read.causes.mismatches import Mismatches
 from shardbook.engine.read.causes.never_made import never_made, weights_of
 from shardbook.engine.read.causes.operations import is_flat, known_as
 from shardbook.engine.read.causes.origins import Origins
 from shardbook.engine.read.causes.repetition import Repetition
-from shardbook.engine.read.causes.round_trips import sorted_on_blocks
 from shardbook.engine.read.causes.stand_ins import stand_ins_after
+from shardbook.engine.read.causes.undoing import given_up_before, stepped_along, undone
 from shardbook.engine.read.communication import Cause
 from shardbook.engine.reflect import syntax
 from shardbook.engine.trace.expressions import is_transposed
@@ -148,7 +144,7 @@ class MissingSplits:
         equation = site.equation
         # A loop of fewer steps than there are devices takes only a part of an axis.
         for axis in self._origins.split_over:
-            steps = (shape_of(v)[dim] for _, v, dim in self._stepped_along(site, [axis]))
+            steps = (shape_of(v)[dim] for _, v, dim in stepped_along(self._origins, site, [axis]))
             if factor < self._mesh.shape[axis] and factor in steps:
                 return [axis]
         for origin, length, lost in uneven_splits(self._origins, equation.invars):
@@ -231,17 +227,18 @@ class MissingSplits:
         seen = replace(seen, collectives=tuple(sorted(numbers)))
         if not worst:
             return seen
-        if not losses and (stepped := next(self._stepped_along(worst, axes), None)):
-            seen = self._undone(replace(seen, cause="loop"), causes, *stepped)
+        if not losses and (stepped := next(stepped_along(self._origins, worst, axes), None)):
+            seen = undone(self._origins, replace(seen, cause="loop"), causes, *stepped)
         elif not losses and (uneven := self._uneven(seen, worst)):
             seen = uneven
         elif not losses and set(axes) & set(gradients.get(worst, ())):
             seen = replace(
                 seen, name=weight_of(self._origins, worst), cause="gradient", remedies=()
             )
-        elif not losses and (cut := next(self._given_up_before(worst, axes, sites), None)):
-            name = known_as(cut[0])
-            seen = self._undone(replace(seen, cause="operation", operation=name), causes, *cut)
+        elif not losses and (cut := next(given_up_before(self._origins, worst, axes, sites), None)):
+            seen = self._never_made(worst, axes, lost_at=cut[0])
+            seen = replace(seen, cause="operation", operation=known_as(cut[0]))
+            seen = undone(self._origins, seen, causes, *cut)
         # Along a batch's axis, no split of a weight would spare any work.
         is_open = seen.cause in ("never made", "compiler", "operation")
         if is_open and not any(map(self._origins.splits_a_batch, axes)):
@@ -286,11 +283,13 @@ class MissingSplits:
             remedies=tuple(filter(None, dict.fromkeys(remedies))),
         )
 
-    def _never_made(self, site: Site | None, axes: tuple[str, ...]) -> MissingSplit:
+    def _never_made(
+        self, site: Site | None, axes: tuple[str, ...], lost_at: Site | None = None
+    ) -> MissingSplit:
         assert site
         result = site.equation.outvars[0]
         spec = self._specs.get(result, ((),) * len(shape_of(result)))
-        return never_made(self._origins, site, spec, axes)
+        return never_made(self._origins, site, spec, axes, lost_at)
 
     def _uneven(self, seen: MissingSplit, site: Site) -> MissingSplit | None:
         for split in uneven_splits(self._origins, site.equation.invars):
@@ -310,62 +309,3 @@ class MissingSplits:
                     remedies=(*seen.remedies, *end.remedies),
                 )
         return None
-
-    def _stepped_along(self, site: Site, axes: Sequence[str]) -> Iterator[tuple[Site, Var, int]]:
-        """Where a loop around it takes one slice at a time of a dimension that is split."""
-        loops = {outer for outer in site.lineage() if outer.primitive in ("scan", "while")}
-        for other in self._origins.program.sites.all if loops else ():
-            operands, dims = other.equation.invars, list[int]()
-            if other in loops and other.primitive == "scan":
-                operands, dims = operands[sum(internals.scan_arity(other.equation)) :], [0]
-            elif other.primitive == "dynamic_slice" and loops & {*other.lineage()}:
-                sizes = zip(shape_of(operands[0]), other.equation.params["slice_sizes"])
-                dims = [dim for dim, (whole, part) in enumerate(sizes) if part < whole]
-            for variable in operands if dims else ():
-                claims = self._origins.claims(variable, even=False)
-                yield from ((other, variable, d) for a, d, _ in claims if a in axes and d in dims)
-
-    def _given_up_before(
-        self, site: Site, axes: Sequence[str], repeated: Container[Site]
-    ) -> Iterator[tuple[Site, Var, int]]:
-        """Where its operands come from an operation that leaves no place for a split."""
-        origins, queue, known = self._origins, [site], {site}
-        for later in queue:
-            for variable in filter(jaxprs.is_variable, later.equation.invars):
-                dims = [dim for axis, dim, _ in origins.claims(variable) if axis in axes]
-                maker = origins.program.sites.producer.get(variable)
-                needs_all = dims and (later in repeated or rearranges(later))
-                if dims and origins.looks_up_a_weight(later, variable, dims[0]):
-                    continue  # A vocabulary's split is not meant to go on.
-                if needs_all and works_across([later.equation], variable, dims[0]):
-                    yield later, variable, dims[0]
-                elif maker and not dims and maker not in known:
-                    known.add(maker)
-                    queue.append(maker)
-
-    def _undone(
-        self, seen: MissingSplit, causes: Mapping[int, Cause], site: Site, variable: Var, dim: int
-    ) -> MissingSplit:
-        origins = self._origins
-        split = next(number for _, at, number in origins.claims(variable, even=False) if at == dim)
-        origin, name = origins.all[split], origins.name_of(site, variable)
-        gathers = tuple(
-            number
-            for number, (user, arrays) in causes.items()
-            if user and site in user.lineage()
-            if any(union(origins.of(array)) >> split & 1 for array in arrays)
-        )
-        regrouped = Microbatches(origins).remedies(site)
-        regrouped += tuple(zip(sorted_on_blocks(origins, site, seen.axes)))
-        regrouped += tuple(zip(Blockwise(origins).around(site))) if seen.cause == "loop" else ()
-        moved = tuple((change,) for change in split_elsewhere(origins, site, variable, dim))
-        return replace(
-            seen,
-            name=name or origin.name,
-            source=site.source,
-            origin_axes=tuple(filter(seen.axes.__contains__, origin.axes)),
-            dim=origins.named_dim(site, variable, dim) if name else origin.dim,
-            origin=origin.name,
-            collectives=gathers,
-            remedies=(*regrouped, *moved, *seen.remedies),
-        )

@@ -6,13 +6,16 @@ import ast
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
+from shardbook.engine.interop.aliases import Var
 from shardbook.engine.interop.dimensions import shape_of
 from shardbook.engine.read.causes import constraints
-from shardbook.engine.read.causes.operations import is_flat, is_product
+from shardbook.engine.read.causes.operations import is_product
 from shardbook.engine.read.causes.origins import Origins
 from shardbook.engine.read.causes.own_calls import spelled
 from shardbook.engine.read.causes.repetition import Repetition
+from shardbook.engine.read.causes.starts import Start, Starts
 from shardbook.engine.read.causes.unsplit_batch import constraints_for_a_batch
 from shardbook.engine.read.causes.whole_draws import drawn_in_blocks, is_a_draw
 from shardbook.engine.reflect import syntax
@@ -21,16 +24,17 @@ from shardbook.model.changes import Remedy, StandIn
 from shardbook.model.layout import Spec, axes_in, with_axes
 from shardbook.model.observations import MissingSplit
 
+Axes = tuple[str, ...]
 _LEAST_SHARE_OF_THE_WORST = 0.1
 """A router or an adapter is less."""
 
 
-def _typed(origins: Origins, maker: Site, length: int, axes: tuple[str, ...]) -> Iterator[StandIn]:
+def _typed(origins: Origins, maker: Site, length: int, axes: Axes) -> Iterator[StandIn]:
     """Its expression, with Explicit axes on the first dimension of this length."""
     program = origins.program
-    for at, last, value in itertools.islice(program.expressions.giving(maker), 1):
+    for at, _, value in itertools.islice(program.expressions.giving(maker), 1):
         node, shape = syntax.node_of(at), shape_of(value)
-        if not node or last is not maker or length not in shape or program.vmaps.mapped(at) != ():
+        if not node or length not in shape or program.vmaps.mapped(at) != ():
             return
         spec = with_axes(origins.inherited(value), shape.index(length), axes)
         if isinstance(node, ast.Call) and is_a_draw(maker):
@@ -40,34 +44,49 @@ def _typed(origins: Origins, maker: Site, length: int, axes: tuple[str, ...]) ->
             yield StandIn(syntax.whole(at), "jax.sharding.reshard", "", given)
 
 
-def _starts(origins: Origins, length: int) -> Iterator[Site]:
-    """Where a dimension of this length appears from nothing."""
-    for site in origins.program.sites.all:
-        is_new = not any(length in shape_of(x) for x in site.equation.invars)
-        if is_new and is_flat(site.equation) and not (site.parent or site.backward):
-            yield site
-
-
-def _inside(origins: Origins, site: Site, spec: Spec, dim: int) -> Iterator[Remedy]:
+def _inside(origins: Origins, starts: Starts, site: Site, spec: Spec, dim: int) -> Iterator[Remedy]:
+    """Where the dimension starts, and else at the work itself."""
     program, result = origins.program, site.equation.outvars[0]
+    own = starts.of(result, dim)
     if set(axes_in(spec)).isdisjoint(origins.typed_axes(result)):
+        early = (starts.constraint(start, spec[dim]) for start in own)
+        yield from zip(itertools.islice(filter(None, early), 1))
         if at := constraints.own_place(program, result):
             yield (constraints.constrain(program, at, spec),)
         return
     # A type is not carried backward, so the split must be made before the work.
     length = shape_of(result)[dim]
     operands = (x for x in site.equation.invars if shape_of(x)[dim:][:1] == (length,))
-    makers = filter(None, map(program.sites.maker, operands))
-    sites = list(makers if origins.of(result)[dim] else _starts(origins, length))
+    sites = [start.site for start in own] or filter(None, map(program.sites.maker, operands))
     if changes := [x for maker in sites for x in _typed(origins, maker, length, spec[dim])]:
         yield tuple(dict.fromkeys(changes))
 
 
-def never_made(origins: Origins, site: Site, spec: Spec, axes: tuple[str, ...]) -> MissingSplit:
+def _by_rank(origins: Origins, starts: Starts, result: Var) -> list[int]:
+    """A ``vmap`` may put a dimension anywhere. One that is made inside may be the batch."""
+    if not (ranked := origins.by_rank(origins.of(result))):
+        return []
+    reach = {dim: starts.reach(result, dim) for dim in ranked}
+    ahead = [x for x in ranked[1:] if starts.of(result, x) and reach[x] >= reach[ranked[0]]]
+    ahead = sorted([ranked[0], *ahead], key=lambda dim: -reach[dim])
+    return [*ahead, *(dim for dim in ranked if dim not in ahead)]
+
+
+def _made_inside(origins: Origins, seen: MissingSplit, start: Start) -> MissingSplit:
+    # Keys are made in one type, and handed on in another.
+    values = (value for *_, value in origins.program.expressions.giving(start.site))
+    alike = (v for v in values if shape_of(v)[: start.dim + 1] == shape_of(start.variable))
+    name = origins.name_of(start.site, start.variable, *itertools.islice(alike, 1))
+    return replace(seen, name=name, source=start.site.source, is_made_inside=True, dim=start.dim)
+
+
+def never_made(
+    origins: Origins, site: Site, spec: Spec, axes: Axes, lost_at: Site | None = None
+) -> MissingSplit:
     """``spec`` is the one that the site's result has."""
-    result = site.equation.outvars[0]
+    result, starts = site.equation.outvars[0], Starts(origins, lost_at)
     marks, shape = origins.of(result), shape_of(result)
-    ranked = origins.by_rank(marks)
+    ranked = _by_rank(origins, starts, result)
     # The compiler may have split another dimension unevenly.
     dims = [d for d in ranked if shape[d] % origins.mesh.size(with_axes(spec, d, axes)[d]) == 0]
     remedies: list[Remedy] = []
@@ -80,7 +99,7 @@ def never_made(origins: Origins, site: Site, spec: Spec, axes: tuple[str, ...]) 
         given: list[Remedy] = [(origins.widened(own, axes), *later)] if own and is_free else []
         # Between all pairs, an input's split would be on both sides.
         if not given or sum(1 for mask in marks if mask & marks[dim]) > 1:
-            remedies += _inside(origins, site, with_axes(spec, dim, axes), dim)
+            remedies += _inside(origins, starts, site, with_axes(spec, dim, axes), dim)
         remedies += given
     first = length = None
     if likeliest := dims or ranked:
@@ -89,7 +108,7 @@ def never_made(origins: Origins, site: Site, spec: Spec, axes: tuple[str, ...]) 
     # An input may have the axes on a dimension that an earlier step has summed over.
     is_whole = origin and not set(axes) & set(axes_in(origin.spec))
     operands = (x for x in site.equation.invars[::-1] if length in shape_of(x))
-    return MissingSplit(
+    seen = MissingSplit(
         origin.name if origin and is_whole else origins.name_of(site, *operands, result),
         site.source,
         axes=axes,
@@ -100,6 +119,8 @@ def never_made(origins: Origins, site: Site, spec: Spec, axes: tuple[str, ...]) 
         undivided=() if dims else shape,
         remedies=tuple(remedies),
     )
+    made = starts.of(result, dims[0]) if dims and not is_whole else []
+    return _made_inside(origins, seen, made[0]) if made else seen
 
 
 def weights_of(origins: Origins, repeated: Mapping[Site, Repetition]) -> tuple[str, ...]:

@@ -61,7 +61,8 @@ class Origins:
         """Those that the forward pass sums over; and of them, those whose split it cannot use."""
         self.kept_apart = 0
         """Those along which it multiplies matrix by matrix, as for heads or experts."""
-        self._work: dict[Var, float] = {}
+        self.work: dict[Var, float] = {}
+        """The FLOP of each product of the forward pass, by its result."""
         self.has_gradients = False
         dimensions.follow(program.jaxpr, list(map(self.of, program.jaxpr.invars)), self._visit)
 
@@ -74,7 +75,7 @@ class Origins:
         if (flops := own_flops(equation)) and not (site and site.backward):
             # An optimizer's own products say nothing of which dimension is the batch.
             if not (self.has_gradients and self.inputs_in_all(itertools.chain(*operands))):
-                self._work[equation.outvars[0]] = flops
+                self.work[equation.outvars[0]] = flops
             if equation.primitive.name == "dot_general":
                 summed, kept = dimensions.paired(equation)
                 for left, right in summed:
@@ -151,7 +152,7 @@ class Origins:
         for variable, marks in self._marks.items():
             for mask in filter(None, marks):
                 sizes[mask] += variable.aval.size
-                work[mask] += int(self._work.get(variable, 0))
+                work[mask] += int(self.work.get(variable, 0))
         totals = [[0, 0] for _ in self.all]
         for mask, size in sizes.items():
             for number in bits(mask):
@@ -180,7 +181,7 @@ class Origins:
 
     @cached_property
     def _in_products(self) -> list[int]:
-        return [union(self.of(result)) for result in self._work]
+        return [union(self.of(result)) for result in self.work]
 
     @property
     def in_results(self) -> int:
@@ -229,7 +230,9 @@ class Origins:
         )
         if any(shape_of(x.equation.outvars[0]) == self.shapes[name] for x in scatters):
             return True
-        others = {self.all[number].name for number in bits(self.contracted)} - {name}
+        summed = {self.all[number].name for number in bits(self.contracted)}
+        # The columns of a data set have its rows too.
+        others = (x for x in summed if self.shapes[x][:1] != self.shapes[name][:1])
         return variable_of(name) in map(variable_of, others)
 
     @cached_property

@@ -11,8 +11,10 @@ from shardbook.engine.read.causes.conflicts import Conflicts
 from shardbook.engine.read.causes.crossings import Crossings
 from shardbook.engine.read.causes.forced_moves import ForcedMoves
 from shardbook.engine.read.causes.full_copies import full_copies
+from shardbook.engine.read.causes.jacobians import jacobians
 from shardbook.engine.read.causes.kept_gathers import kept_gathers
 from shardbook.engine.read.causes.loads import loaded
+from shardbook.engine.read.causes.lookups import summed_whole
 from shardbook.engine.read.causes.loops import own_totals
 from shardbook.engine.read.causes.microbatches import Microbatches
 from shardbook.engine.read.causes.missing_splits import MissingSplits, moving_activations
@@ -91,8 +93,10 @@ def causes(
             *round_trips(origins, collectives, traffic.causes),
             *self_products(origins, record, traffic.causes),
             *own_rows(origins, traffic.causes),
+            *jacobians(origins, collectives, traffic.causes),
             *caches,
             *Crossings(origins).read(collectives, traffic.causes),
+            *summed_whole(origins, collectives, avoidable),
         ]
         yield from crossings
         if not program.is_passing:  # The search has priced its own layouts.
