@@ -64,7 +64,7 @@ def costly_splits(record: Record) -> Iterator[Draft]:
     for seen in (x for x in record.observed(CostlySplit) if x.collectives):
         collectives = [record.collectives[number] for number in seen.collectives]
         sent = sent_by(collectives)
-        names = some_of((name for name, _ in seen.specs), most=2)
+        names = some_of((name for name, _ in seen.specs), most=2) or seen.name
         reason = f"much of it to suit the split of {names}"
         if seen.cause == "batch":
             reason = f"which does not split the rows of {names}"
@@ -76,7 +76,7 @@ def costly_splits(record: Record) -> Iterator[Draft]:
             why_costly(seen, record),
             cost_bytes=sent,
             evidence=listed(collectives),
-            remedies=[remedy_for(seen)],
+            remedies=list(filter(None, [remedy_for(seen)])),
             deliberate=True,
             is_suspicion=True,
         )

@@ -57,7 +57,9 @@ class Subject(ABC):
 
     def allows(self, remedy: Remedy) -> bool:
         """Whether the user could make these changes and get the same results."""
-        return True
+        arguments = {item.name for item in self.program.inputs}
+        specs = (x for x in remedy if isinstance(x, Respec) and x.role == "input")
+        return all(change.name in arguments for change in specs)
 
     def can_try_unasked(self, remedy: Remedy) -> bool:
         return True

@@ -100,7 +100,7 @@ def function_of(body):
 def followed(nb, source, finding):
     """The report of the fixed program, which gives what the first did."""
     expected = nb.run(f"jax.jit(f){CALL}")
-    placing = re.split("Constrain|Write|Define", finding.fix)[0]
+    placing = re.split("Constrain|Change|Write|Define", finding.fix)[0]
     nb.run(definition_in(finding.fix), with_fix(source, finding.fix), code_in(placing))
     got, after = nb.run(f"jax.jit(f){CALL}, shardbook.explain(f, *{CALL})")
     for new, old in zip(*map(jax.tree.leaves, (got, expected)), strict=True):
@@ -138,6 +138,54 @@ def test_on_explicit_axes_it_is_typed_where_it_is_made(bare_nb, name):
         finding = only_warning(bare_nb, function_of(body), x, setup)
         assert finding.line == line and finding.fix.startswith("Write line 2")
         assert loud(followed(bare_nb, function_of(body), finding)) == []
+
+
+FSDP = (
+    SETUP.replace("mesh(d=8)", "mesh(data=8)")
+    + "p = [put((64, 64), 'data') + n / 99 for n in range(3)]\n"
+    + "on = lambda *spec: jax.NamedSharding(mesh, P(*spec))"
+)
+NOISE = "z = jax.random.normal(key, (8192, 64))"
+
+
+@pytest.mark.parametrize(
+    "making", [NOISE, "i = jax.random.randint(key, (8192,), 0, 256)\nz = x[i]"]
+)
+def test_fsdp_needs_the_batch_split_where_it_is_made(bare_nb, making):
+    source = function_of(f"{making}\nreturn sgd(p, z)")
+    finding = only_warning(bare_nb, source, "put((256, 64))", FSDP)
+    assert "data does not split the batch, dimension 0 of" in finding.message
+    after = followed(bare_nb, source, finding)
+    # A gather of each weight, and the sum of its gradient.
+    assert sent(after) == 3 * (1 + 2) * 64 * 64 * 4 * 7 // 8
+    assert ["FSDP does this on purpose" in x.message for x in after.findings] == [True]
+
+
+@pytest.mark.parametrize("making", [NOISE, "z = x"])
+def test_a_split_that_a_constraint_made_can_be_lost(bare_nb, making):
+    body = (
+        f"{making}\nz = lax.with_sharding_constraint(z, on('data'))\n"
+        "h = lax.with_sharding_constraint(jnp.tanh(z @ p[0]), on())\nreturn mlp(p[1:], h).max()"
+    )
+    setup = FSDP.replace("put((64, 64), 'data')", "put((64, 64))")
+    finding = only_warning(bare_nb, function_of(body), WHOLE, setup)
+    assert "h has lost its split over data on line 4" in finding.message
+    assert finding.fix.startswith("Change the constraint of h on line 4")
+    assert followed(bare_nb, function_of(body), finding).findings == []
+
+
+def test_a_graphs_features_are_not_called_weights(bare_nb):
+    body = """def loss(p, h=x, edges=jax.random.randint(key, (2, 16384), 0, len(x))):
+    senders, receivers = lax.with_sharding_constraint(edges, on(None, 'data'))
+    for w in p:
+        h = jnp.tanh(jax.ops.segment_sum(h[senders] @ w, receivers, len(h)))
+    return h.sum()
+return jax.grad(loss)(p)"""
+    setup = FSDP.replace("put((64, 64), 'data')", "put((64, 64))")
+    call = f"shardbook.explain(f, *{CALL})"
+    report = bare_nb.run(setup, function_of(body), "x = put((4096, 64), 'data')", call)
+    assert any("gathers x whole" in finding.message for finding in report.findings)
+    assert not any("on purpose" in finding.message for finding in report.findings)
 
 
 def test_a_cell_is_corrected_around_its_tree_map(bare_nb):

@@ -125,7 +125,7 @@ class MissingSplits:
     def _is_only_a_vectors(self, variable: Var, axis: str, dim: int) -> bool:
         """A scale's or a bias's split is not lost in an array that never had it."""
         sources = [self._origins.all[n] for n in bits(self._origins.of(variable)[dim])]
-        has_it = [axis in x.axes for x in sources if x.spec[1:]]
+        has_it = [axis in x.axes for x in sources if x.spec[1:] or self._origins.is_made(x)]
         return bool(has_it) and not any(has_it)
 
     def _behind(self, site: Site | None, axis: str) -> list[Loss]:

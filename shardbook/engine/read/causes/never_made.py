@@ -15,7 +15,7 @@ from shardbook.engine.read.causes.operations import is_product
 from shardbook.engine.read.causes.origins import Origins
 from shardbook.engine.read.causes.own_calls import spelled
 from shardbook.engine.read.causes.repetition import Repetition
-from shardbook.engine.read.causes.starts import Start, Starts
+from shardbook.engine.read.causes.starts import Starts
 from shardbook.engine.read.causes.unsplit_batch import constraints_for_a_batch
 from shardbook.engine.read.causes.whole_draws import drawn_in_blocks, is_a_draw
 from shardbook.engine.reflect import syntax
@@ -72,14 +72,6 @@ def _by_rank(origins: Origins, starts: Starts, result: Var) -> list[int]:
     return [*ahead, *(dim for dim in ranked if dim not in ahead)]
 
 
-def _made_inside(origins: Origins, seen: MissingSplit, start: Start) -> MissingSplit:
-    # Keys are made in one type, and handed on in another.
-    values = (value for *_, value in origins.program.expressions.giving(start.site))
-    alike = (v for v in values if shape_of(v)[: start.dim + 1] == shape_of(start.variable))
-    name = origins.name_of(start.site, start.variable, *itertools.islice(alike, 1))
-    return replace(seen, name=name, source=start.site.source, is_made_inside=True, dim=start.dim)
-
-
 def never_made(
     origins: Origins, site: Site, spec: Spec, axes: Axes, lost_at: Site | None = None
 ) -> MissingSplit:
@@ -93,20 +85,21 @@ def never_made(
     for dim in dims[:2]:
         number = origins.best(marks[dim])
         own = None if number is None else origins.all[number]
-        is_free = own and set(axes).isdisjoint(axes_in(own.spec))
+        is_free = own and not origins.is_made(own) and set(axes).isdisjoint(axes_in(own.spec))
         is_the_batch = number is not None and origins.of_activations >> number & 1
         later = constraints_for_a_batch(origins, axes) if is_the_batch else ()
         given: list[Remedy] = [(origins.widened(own, axes), *later)] if own and is_free else []
         # Between all pairs, an input's split would be on both sides.
         if not given or sum(1 for mask in marks if mask & marks[dim]) > 1:
-            remedies += _inside(origins, starts, site, with_axes(spec, dim, axes), dim)
+            inside = _inside(origins, starts, site, with_axes(spec, dim, axes), dim)
+            remedies += (x + later if own and origins.is_made(own) else x for x in inside)
         remedies += given
     first = length = None
     if likeliest := dims or ranked:
         first, length = origins.best(marks[likeliest[0]]), shape[likeliest[0]]
     origin = None if first is None else origins.all[first]
     # An input may have the axes on a dimension that an earlier step has summed over.
-    is_whole = origin and not set(axes) & set(axes_in(origin.spec))
+    is_whole = origin and not origins.is_made(origin) and not set(axes) & set(axes_in(origin.spec))
     operands = (x for x in site.equation.invars[::-1] if length in shape_of(x))
     seen = MissingSplit(
         origin.name if origin and is_whole else origins.name_of(site, *operands, result),
@@ -119,8 +112,10 @@ def never_made(
         undivided=() if dims else shape,
         remedies=tuple(remedies),
     )
-    made = starts.of(result, dims[0]) if dims and not is_whole else []
-    return _made_inside(origins, seen, made[0]) if made else seen
+    if not (made := starts.of(result, dims[0]) if dims and not is_whole else []):
+        return seen
+    name, source = starts.name_of(made[0]), made[0].site.source
+    return replace(seen, name=name, source=source, dim=made[0].dim, is_made_inside=True)
 
 
 def weights_of(origins: Origins, repeated: Mapping[Site, Repetition]) -> tuple[str, ...]:

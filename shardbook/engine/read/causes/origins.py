@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from shardbook.engine.read.useful_work import own_flops
 from shardbook.engine.trace.expressions import is_transposed
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trace.sites import Site
-from shardbook.model.changes import Respec
+from shardbook.model.changes import Constrain, Respec
 from shardbook.model.layout import Spec, with_axes
 from shardbook.model.notation import variable_of
 from shardbook.model.record import Record
@@ -37,10 +37,27 @@ class Origin(NamedTuple):
         return Respec("input", self.name, with_axes(self.spec, self.dim, axes))
 
 
+class MadeBatch(NamedTuple):
+    """Rows that the program makes, or is first to split. As an origin, they have no siblings."""
+
+    name: str
+    variable: Var
+    dim: int
+    axes: tuple[str, ...]
+    constraint: Callable[[tuple[str, ...]], Constrain | None] = lambda _: None
+    """One that splits it over these axes where it starts, if nothing does yet."""
+
+
 class Origins:
     """An origin is known by its number, which is its bit in a variable's marks."""
 
-    def __init__(self, program: Program, record: Record, propagation: Propagation) -> None:
+    def __init__(
+        self,
+        program: Program,
+        record: Record,
+        propagation: Propagation,
+        made: MadeBatch | None = None,
+    ) -> None:
         self.program, self.mesh, self.propagation = program, record.mesh, propagation
         self.all: list[Origin] = []
         self.split_over = {axis: 0 for axis, size in record.mesh.shape.items() if size > 1}
@@ -51,11 +68,11 @@ class Origins:
         self.shapes = {value.name: value.shape for value in record.with_role("input")}
         for variable, value in zip(program.input_variables, record.with_role("input")):
             spec = value.layout and value.layout.spec or ((),) * len(value.shape)
-            self._marks[variable] = tuple(1 << len(self.all) + dim for dim in range(len(spec)))
-            for dim, axes in enumerate(spec):
-                for axis in self.split_over.keys() & axes:
-                    self.split_over[axis] |= 1 << len(self.all)
-                self.all.append(Origin(value.name, dim, spec))
+            self._marks[variable] = self._added(value.name, spec)
+        self.made = made
+        if made:
+            self._added(made.name, (made.axes,))
+            self.shapes[made.name] = (shape_of(made.variable)[made.dim],)
         self.site_of = {id(site.equation): site for site in program.sites.all}
         self.contracted = self.needed_whole = 0
         """Those that the forward pass sums over; and of them, those whose split it cannot use."""
@@ -66,7 +83,22 @@ class Origins:
         self.has_gradients = False
         dimensions.follow(program.jaxpr, list(map(self.of, program.jaxpr.invars)), self._visit)
 
+    def _added(self, name: str, spec: Spec) -> Marks:
+        marks = tuple(1 << len(self.all) + dim for dim in range(len(spec)))
+        for dim, axes in enumerate(spec):
+            for axis in self.split_over.keys() & axes:
+                self.split_over[axis] |= marks[dim]
+            self.all.append(Origin(name, dim, spec))
+        return marks
+
+    def is_made(self, origin: Origin) -> bool:
+        """No spec of an argument can change it."""
+        return self.made is not None and origin.name == self.made.name
+
     def _visit(self, equation: Equation, operands: list[Marks], results: list[Marks]) -> None:
+        if (made := self.made) and made.variable in equation.outvars[:1]:
+            own = 1 << len(self.all) - 1
+            results[0] = tuple(x | own if n == made.dim else x for n, x in enumerate(results[0]))
         for atom, marks in zip((*equation.invars, *equation.outvars), (*operands, *results)):
             if any(marks) and jaxprs.is_variable(atom):
                 self._marks[atom] = marks
@@ -222,13 +254,22 @@ class Origins:
         mask = self.of(table)[dim]
         return is_a_lookup and not mask & self.of_activations and self._is_a_table(mask)
 
+    def _ends_the_backward_pass(self, site: Site) -> bool:
+        """The gradient of a graph's features goes on into an earlier layer. A table's does not."""
+        user = self.program.expressions.only_user(site, site.equation.outvars[0])
+        if not (user and user.backward) or user is site.parent:
+            return True
+        is_handed_on = user.primitive in {*internals.RELABELLING, "add_any", "scatter-add"}
+        return is_handed_on and self._ends_the_backward_pass(user)
+
     def _is_a_table(self, mask: int) -> bool:
         """Its lookup has a gradient, or its pytree has another leaf that a product sums over."""
         name = self.all[next(bits(mask))].name
         scatters = (
             x for x in self.program.sites.all if x.backward and x.primitive == "scatter-add"
         )
-        if any(shape_of(x.equation.outvars[0]) == self.shapes[name] for x in scatters):
+        alike = (x for x in scatters if shape_of(x.equation.outvars[0]) == self.shapes[name])
+        if any(map(self._ends_the_backward_pass, alike)):
             return True
         summed = {self.all[number].name for number in bits(self.contracted)}
         # The columns of a data set have its rows too.

@@ -16,6 +16,7 @@ from shardbook.engine.read.causes.kept_gathers import kept_gathers
 from shardbook.engine.read.causes.loads import loaded
 from shardbook.engine.read.causes.lookups import summed_whole
 from shardbook.engine.read.causes.loops import own_totals
+from shardbook.engine.read.causes.made_batch import made_batch
 from shardbook.engine.read.causes.microbatches import Microbatches
 from shardbook.engine.read.causes.missing_splits import MissingSplits, moving_activations
 from shardbook.engine.read.causes.origins import Origins
@@ -71,6 +72,8 @@ def causes(
     if not any((repeated, enters_blocks, warnings, may_dominate, placings, is_forced, sliced)):
         return
     origins = Origins(program, record, propagation)
+    if made := made_batch(origins):
+        origins = Origins(program, record, propagation, made)
     yield from read_in_part(origins, sliced) if sliced else ()
     yield from ignored(origins, placings)
     yield from unsplit_blocks(origins, collectives, traffic.causes) if enters_blocks else ()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -72,9 +73,15 @@ class Starts:
     def _mask(self, variable: Var, dim: int) -> int:
         return self._marks[variable][dim] if variable in self._marks else 0
 
-    def _dims_in(self, variable: Var, start: Start) -> Iterator[int]:
+    def dims_in(self, variable: Var, start: Start) -> Iterator[int]:
         marks = enumerate(self._marks.get(variable, ()))
         return (dim for dim, mask in marks if mask & self._bits[start])
+
+    def name_of(self, start: Start) -> str:
+        """Keys are made in one type, and handed on in another."""
+        values = (value for *_, value in self._origins.program.expressions.giving(start.site))
+        alike = (value for value in values if start.dim in self.dims_in(value, start))
+        return self._origins.name_of(start.site, start.variable, *itertools.islice(alike, 1))
 
     def reach(self, variable: Var, dim: int) -> float:
         """The FLOP of the forward pass's products whose results have it."""
@@ -89,7 +96,7 @@ class Starts:
             return None
         expressions = program.expressions
         leaves = [leaf for run in expressions.runs(at) for _, leaf in expressions.ends(run)]
-        dim = next((dim for leaf in leaves for dim in self._dims_in(leaf, start)), None)
+        dim = next((dim for leaf in leaves for dim in self.dims_in(leaf, start)), None)
         if dim is None or any(shape_of(leaf)[dim:][:1] != (length,) for leaf in leaves):
             return None
         if any(set(axes_in(self._origins.inherited(leaf))) - set(axes) for leaf in leaves):
@@ -102,7 +109,7 @@ class Starts:
             return change
         program = self._origins.program
         at, value = constraints.place_for(program, start.site, start.variable) or (None, None)
-        if not at or (dim := next(self._dims_in(value, start), None)) is None:
+        if not at or (dim := next(self.dims_in(value, start), None)) is None:
             return None
         spec = with_axes(self._origins.inherited(value), dim, axes)
         return constraints.constrain(program, at, spec)

@@ -83,7 +83,7 @@ def unsplit_batch(origins: Origins, record: Record, added: Iterable[int]) -> Cos
     if not origins.all:
         return None
     batch, mesh = origins.all[next(bits(origins.of_activations))], origins.mesh
-    is_placed = batch.name in committed(origins.program.inputs)
+    is_placed = origins.is_made(batch) or batch.name in committed(origins.program.inputs)
     chosen = axes_in(batch.spec) if is_placed else batch.axes
     axes = tuple(x for x in _meant(origins) if x not in chosen and not origins.splits_a_batch(x))
     if not (axes and (weights := _weights(origins, record, axes))[1:]):
@@ -98,14 +98,19 @@ def unsplit_batch(origins: Origins, record: Record, added: Iterable[int]) -> Cos
     saves = is_worth_a_trial(sent_by(over.values()) - passes * gathered, record)
     if not (saves or _outweighs(weights, record, passes)):
         return None
+    changes, dim = constraints_for_a_batch(origins, axes), batch.dim
+    if (made := origins.made) and origins.is_made(batch):
+        start = None if origins.is_typed else made.constraint(axes)
+        changes, dim = (*filter(None, [start]), *changes), made.dim
+        del specs[made.name]
     return CostlySplit(
         batch.name,
         max(over.values(), key=lambda c: c.total_bytes).source if over else Source(),
         axes=axes,
-        dims=(batch.dim, batch.dim),
+        dims=(dim, dim),
         cause="batch",
         specs=tuple(specs.items()),
         collectives=tuple(over) if saves else (),
         is_placed=is_placed,
-        constraints=constraints_for_a_batch(origins, axes),
+        constraints=changes,
     )

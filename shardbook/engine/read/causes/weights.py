@@ -61,7 +61,8 @@ def _over(
 ) -> CostlySplit | None:
     program, inputs = origins.program, origins.program.jaxpr.invars
     variables = {item.name: v for item, v in zip(program.inputs, program.input_variables)}
-    split = {variables[x.name]: x for x in origins.all if _for_tensors(origins, x.axes) == axes}
+    given = (x for x in origins.all if not origins.is_made(x))
+    split = {variables[x.name]: x for x in given if _for_tensors(origins, x.axes) == axes}
     fixed: dict[Var, Spec] = {v: ((),) * len(shape_of(v)) for v in inputs if v not in split}
     outline = Outlining(program, fixed).outline
     now = {number: split[v] for number, v in enumerate(inputs) if v in split}
