@@ -96,11 +96,31 @@ def _of_other_calls(solved: Solved | None) -> str:
     )
 
 
-def worded(solved: Solved | None, advice: str) -> str:
+def _further_out(solved: Solved, scenes: Sequence[Scene]) -> Solved:
+    """Inside ``auto_axes``, the compiler can split a length that does not divide."""
+
+    def fixes(scene: Scene) -> Iterator[Fix]:
+        return (fix for fix in left_to_the_compiler(scene) if not fix.drawback)
+
+    if outer := solve(scenes, fixes):
+        solved, remark = outer, f"{solved.fix.drawback} Inside auto_axes, it can stay split."
+    else:
+        remark = (
+            f"{solved.fix.drawback} To avoid that, put auto_axes around all the steps until the "
+            "length divides again, or shift with jnp.roll and mask the ends."
+        )
+    return solved._replace(text=f"{remark}\n{solved.text}")
+
+
+def worded(solved: Solved | None, advice: str, scenes: Sequence[Scene] = ()) -> str:
+    """With ``scenes``, a fix may go around a call of the function that holds the line."""
+    outer = scenes[scenes.index(solved.scene) + 1 :] if solved and solved.scene in scenes else ()
     formula = solved and not solved.fix.is_for_some_calls and solved.scene.formula()
     # The rest of the formula may be refused too, as a stencil's other slices are.
     if solved and formula and not formula.after(solved.fix):
         solved = solve([formula], left_to_the_compiler) or solved
+    if solved and solved.fix.drawback:
+        solved = _further_out(solved, outer)
     is_set = not jax.sharding.get_abstract_mesh().empty
     if solved and not is_set and "jax.P(" in solved.text:
         return f"{solved.text}\nCall the function under jax.set_mesh(mesh), for the spec's sake."
@@ -108,7 +128,7 @@ def worded(solved: Solved | None, advice: str) -> str:
 
 
 def refused_operation(text: str, scenes: Sequence[Scene]) -> str:
-    solved = solution([scene.under_grad() for scene in scenes])
+    solved = solution(traced := [scene.under_grad() for scene in scenes])
     operands = next(filter(None, map(_in_words, scenes)), "")
     advice = (
         "Pass out_sharding=P(…) where the operation takes it, or first call "
@@ -118,7 +138,7 @@ def refused_operation(text: str, scenes: Sequence[Scene]) -> str:
     remark = _of_idle_axes(solved) or next(filter(None, swapped), "")
     answer = Answer(
         f"On an Explicit mesh JAX will not guess this result's sharding{operands and ': '}"
-        f"{operands}.\n{quoted(text)}\n{remark}{worded(solved, advice)}"
+        f"{operands}.\n{quoted(text)}\n{remark}{worded(solved, advice, traced)}"
         f"{_of_other_calls(solved)}"
     )
     answer.change = solved.fix.change if solved and not solved.scene.is_installed else None
@@ -141,7 +161,7 @@ def refused_splits(text: str, scenes: Sequence[Scene]) -> str | None:
     operands = _in_words(solved.scene)
     return (
         f"On an Explicit mesh JAX will not move an operand by itself{operands and ': '}{operands}."
-        f"\n{quoted(text)}\n{worded(solved, '')}"
+        f"\n{quoted(text)}\n{worded(solved, '', split)}"
     )
 
 

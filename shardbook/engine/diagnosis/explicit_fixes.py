@@ -20,10 +20,10 @@ from shardbook.engine.interop import dimensions, internals, jaxprs, layouts
 from shardbook.engine.interop.aliases import Aval, PyTree
 from shardbook.engine.interop.dimensions import Shape
 from shardbook.engine.interop.layouts import typed_spec
-from shardbook.engine.reflect import syntax
+from shardbook.engine.reflect import handed_on, syntax
 from shardbook.engine.reflect.syntax import Edit
 from shardbook.model.changes import Typed
-from shardbook.model.layout import Spec, axes_in, with_axes
+from shardbook.model.layout import Spec, axes_in, trimmed, with_axes
 from shardbook.model.notation import SPECS_OF, resharding, spec_as_python
 from shardbook.model.units import format_axes
 
@@ -42,6 +42,7 @@ class _Result(NamedTuple):
     outside: Sequence[ast.expr]
     """The operands that ``auto_axes`` refuses to evaluate, as they have specs of their own."""
     each: Sequence[Spec] = ()
+    drawback: str = ""
 
 
 def _landings(before: Shape, after: Shape) -> Iterator[tuple[int, int]]:
@@ -88,6 +89,18 @@ def _with_spare_axes(
     return spec
 
 
+def _uneven(operands: Sequence[Aval], result: Aval, spec: Spec) -> Iterator[str]:
+    """Of a split that goes only because a margin is cut off or added, as in a stencil."""
+    for operand in (x for x in operands if x.ndim == result.ndim):
+        for axes, old, new in zip(typed_spec(operand), operand.shape, result.shape):
+            count = math.prod(operand.sharding.mesh.shape[axis] for axis in axes)
+            if new % count and old / 2 < new < old * 2 and not set(axes) & set(axes_in(spec)):
+                yield (
+                    f"A length of {new:,} does not divide over {format_axes(axes)}, so a type "
+                    "cannot keep that split, and each device would hold all of that dimension."
+                )
+
+
 def _result(scene: Scene) -> _Result | None:
     """None if it is refused even on Auto axes."""
     if any(map(layouts.is_unreduced, types_read(scene))):
@@ -127,12 +140,19 @@ def _result(scene: Scene) -> _Result | None:
             brought = [(owners[n], dim) for n, dim in claims if splits[n]]
             spec = _with_spare_axes(scene, spec, result.aval, brought)
         specs.append(spec)
-    codes = [_Code(f"jax.{spec_as_python(spec)}") for spec in specs]
+    # In a tree.map, the line also runs for leaves of other ranks.
+    is_for_leaves = scene.caller and handed_on.of_each_leaf(scene.caller.node)
+    codes = [_Code(f"jax.{spec_as_python(trimmed(x) if is_for_leaves else x)}") for x in specs]
     written = _spelled(
         scene, traced.types, jax.tree.unflatten(jax.tree.structure(traced.types), codes)
     )
     kept = {axis for spec in specs for axis in axes_in(spec)}
-    return _Result(written, needs_all and kept != set(axes_in(tuple(splits))), outside, specs)
+    operands = [variable.aval for variable in jaxpr.invars]
+    uneven = (
+        text for x, spec in zip(jaxpr.outvars, specs) for text in _uneven(operands, x.aval, spec)
+    )
+    gathers = needs_all and kept != set(axes_in(tuple(splits)))
+    return _Result(written, gathers, outside, specs, "" if needs_all else next(uneven, ""))
 
 
 def reads_a_split(scene: Scene) -> bool:
@@ -198,6 +218,7 @@ def _compiled(scene: Scene, result: _Result) -> Fix:
         "Leave this to the compiler, and say how its result is to be split. For full control of "
         "it, use jax.shard_map.",
         [Edit(syntax.span_of(scene.node), under_auto_axes(scene, result.spec, result.outside))],
+        drawback=result.drawback,
     )
 
 
@@ -229,7 +250,13 @@ def operation_fixes(scene: Scene) -> Iterator[Fix]:
     for sentence, spec, is_for_some in ways:
         for code in _with_out_sharding(scene, spec):
             edits = [Edit(syntax.span_of(node), code)]
-            yield Fix(sentence, edits, change=change, is_for_some_calls=is_for_some)
+            yield Fix(
+                sentence,
+                edits,
+                change=change,
+                is_for_some_calls=is_for_some,
+                drawback=result.drawback,
+            )
     yield from unmapped
     compiled = _compiled(scene, result)
     # Resharding a layer's arguments would give up the splits that the user chose for it.

@@ -52,6 +52,8 @@ class Fix(NamedTuple):
     """The same, if a trial can make it."""
     is_for_some_calls: bool = False
     """It leaves the line as it is when other layers run it."""
+    drawback: str = ""
+    """What it costs, if a change further out might not."""
 
 
 class Answer(str):

@@ -5,8 +5,9 @@ import re
 import jax
 import numpy as np
 import pytest
-from support import code_in, with_fix
+from support import code_in, sent, with_fix
 
+import shardbook
 from shardbook import ShardbookError
 
 OLD_JAX = jax.__version_info__ < (0, 8)
@@ -145,6 +146,31 @@ def test_specs_that_differ_only_in_an_axis_of_size_one(bare_nb, cell, expected, 
     bare_nb.run(SETUP, "%mesh x=8 y=1 --explicit")
     assert ("differ only in y, of size 1" in refusal(bare_nb, "%%shard_jit " + cell)) == is_idle
     check(bare_nb, "%%shard_jit " + cell, ["jax.sharding.reshard("], expected)
+
+
+STENCIL = """def smooth(u):
+    padded = jnp.pad(u, 1, mode='wrap')
+    return padded[2:, 1:-1] + padded[:-2, 1:-1]
+def f(u):
+    return 2 * smooth(u)"""
+
+
+def test_a_margin_is_left_to_the_compiler_until_the_length_divides_again(bare_nb):
+    values = np.arange(2048.0 * 64).reshape(2048, 64)
+    bare_nb["values"] = values
+    with jax.set_mesh(shardbook.mesh(x=8, explicit=True)):
+        bare_nb.run(STENCIL, "u = jax.device_put(values, P('x'))")
+        message = refusal(bare_nb, "shardbook.explain(f, u)")
+        assert "A length of 2,050 does not divide over x" in message
+        got, report = bare_nb.run(with_fix(STENCIL, message), "f(u), shardbook.explain(f, u)")
+    np.testing.assert_array_equal(got, 2 * (np.roll(values, 1, 0) + np.roll(values, -1, 0)))
+    assert sent(report) < values.size * 4 / 8  # Less than a block.
+
+
+def test_with_no_call_around_it_the_answer_says_what_a_margin_costs(bare_nb):
+    cell = "%%shard_jit a[x]\nc = a[1:]"
+    bare_nb.run(SETUP, EXPLICIT)
+    check(bare_nb, cell, ["each device would hold all of that dimension", "jnp.roll"], "a[1:]")
 
 
 def test_an_out_sharding_that_does_not_divide_names_its_call(bare_nb):

@@ -140,6 +140,26 @@ def test_on_explicit_axes_it_is_typed_where_it_is_made(bare_nb, name):
         assert loud(followed(bare_nb, function_of(body), finding)) == []
 
 
+@pytest.mark.parametrize(
+    ("body", "x"),
+    [
+        BATCHES["a replay buffer"][:2],
+        BATCHES["a replay buffer of several arrays"][:2],
+        BATCHES["an epoch over a split data set"][:2],
+        ("return sgd(p, jax.random.choice(key, x, (2048,)))", SPLIT),
+    ],
+)
+def test_on_explicit_axes_a_lookup_is_first_answered_and_then_split(bare_nb, body, x):
+    setup = SETUP.replace("shardbook.mesh(d=8)", "shardbook.mesh(d=8, explicit=True)")
+    source = function_of(body)
+    with jax.set_mesh(shardbook.mesh(d=8, explicit=True)):
+        answer = bare_nb.refusal(setup, source, f"x = {x}", f"shardbook.explain(f, *{CALL})")
+        source = with_fix(source, answer)
+        finding = only_warning(bare_nb, source, x, setup)
+        assert finding.code == "repeated-work" and "p[" not in finding.fix
+        assert loud(followed(bare_nb, source, finding)) == []
+
+
 FSDP = (
     SETUP.replace("mesh(d=8)", "mesh(data=8)")
     + "p = [put((64, 64), 'data') + n / 99 for n in range(3)]\n"

@@ -20,28 +20,41 @@ from shardbook.engine.read.causes.unsplit_batch import constraints_for_a_batch
 from shardbook.engine.read.causes.whole_draws import drawn_in_blocks, is_a_draw
 from shardbook.engine.reflect import syntax
 from shardbook.engine.trace.sites import Site
-from shardbook.model.changes import Remedy, StandIn
+from shardbook.model.changes import OutSharding, Remedy, StandIn
 from shardbook.model.layout import Spec, axes_in, with_axes
 from shardbook.model.observations import MissingSplit
+from shardbook.model.source import Expression
 
 Axes = tuple[str, ...]
 _LEAST_SHARE_OF_THE_WORST = 0.1
 """A router or an adapter is less."""
 
 
-def _typed(origins: Origins, maker: Site, length: int, axes: Axes) -> Iterator[StandIn]:
+def _resharded(at: Expression, spec: Spec) -> StandIn:
+    node = syntax.node_of(at)
+    assert node
+    given = f"{ast.unparse(node)}, {spelled(spec)}"
+    return StandIn(syntax.whole(at), "jax.sharding.reshard", "", given)
+
+
+def _typed(
+    origins: Origins, maker: Site, length: int, axes: Axes
+) -> Iterator[StandIn | OutSharding]:
     """Its expression, with Explicit axes on the first dimension of this length."""
     program = origins.program
-    for at, _, value in itertools.islice(program.expressions.giving(maker), 1):
+    # One inside auto_axes has no type to give.
+    typed = (x for x in program.expressions.giving(maker) if {*axes} <= origins.typed_axes(x[2]))
+    for at, _, value in itertools.islice(typed, 1):
         node, shape = syntax.node_of(at), shape_of(value)
         if not node or length not in shape or program.vmaps.mapped(at) != ():
             return
         spec = with_axes(origins.inherited(value), shape.index(length), axes)
-        if isinstance(node, ast.Call) and is_a_draw(maker):
+        if given_at := constraints.out_sharding_of(program, maker, value):
+            yield OutSharding(given_at, spec)
+        elif isinstance(node, ast.Call) and is_a_draw(maker):
             yield drawn_in_blocks(at, node, spec)
         else:
-            given = f"{ast.unparse(node)}, {spelled(spec)}"
-            yield StandIn(syntax.whole(at), "jax.sharding.reshard", "", given)
+            yield _resharded(at, spec)
 
 
 def _inside(origins: Origins, starts: Starts, site: Site, spec: Spec, dim: int) -> Iterator[Remedy]:
@@ -55,6 +68,9 @@ def _inside(origins: Origins, starts: Starts, site: Site, spec: Spec, dim: int) 
             yield (constraints.constrain(program, at, spec),)
         return
     # A type is not carried backward, so the split must be made before the work.
+    if leaves := own and starts.for_leaves(own[0], spec[dim]):
+        yield (_resharded(leaves.at, leaves.specs[0]),)
+        return
     length = shape_of(result)[dim]
     operands = (x for x in site.equation.invars if shape_of(x)[dim:][:1] == (length,))
     sites = [start.site for start in own] or filter(None, map(program.sites.maker, operands))

@@ -7,11 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from shardbook.engine.interop import dimensions
+from shardbook.engine.interop import dimensions, internals
 from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import Marks, bits, shape_of, union
 from shardbook.engine.read.causes import constraints
-from shardbook.engine.read.causes.operations import among
 from shardbook.engine.read.causes.origins import Origins
 from shardbook.engine.reflect import handed_on, syntax
 from shardbook.engine.trace.sites import Site
@@ -29,8 +28,7 @@ class Starts:
     """Unlike an origin, a dimension starts anew wherever its length changes."""
 
     def __init__(self, origins: Origins, lost_at: Site | None = None) -> None:
-        """What the lookup ``lost_at`` takes from its indices starts there too."""
-        self._lookup = lost_at if lost_at and among(lost_at.equation, ["gather"]) else None
+        self._lost_at = lost_at
         self._origins, jaxpr = origins, origins.program.jaxpr
         self._all: list[Start | None] = []
         """By their bits in the marks. None for an input's."""
@@ -53,12 +51,17 @@ class Starts:
             self._bits[here] = self._new(here, length)
         return self._bits[here]
 
+    def _drops_its_indices(self, site: Site) -> bool:
+        """Their split would not go on from a lookup that lost its table's, nor in a type."""
+        is_a_lookup = internals.operation_name(site.equation) in ("gather", "take")
+        return is_a_lookup and (site is self._lost_at or self._origins.is_typed)
+
     def _visit(self, equation: Equation, operands: list[Marks], results: list[Marks]) -> None:
         site = self._origins.site_of.get(id(equation))
         for number, variable in enumerate(equation.outvars) if site else ():
             assert site
             given: Iterable[tuple[int, int]] = enumerate(results[number])
-            if site is self._lookup:
+            if self._drops_its_indices(site):
                 given = ((dim, mask & union(operands[0])) for dim, mask in given)
             marks = tuple(self._mark(Start(site, variable, dim), mask) for dim, mask in given)
             results[number] = self._marks[variable] = marks
@@ -67,7 +70,9 @@ class Starts:
         """Empty if an input has it. A broadcast only follows others, and so comes last."""
         found = [self._all[number] for number in bits(self._mask(variable, dim))]
         own = [start for start in found if start and not start.site.backward]
-        own.sort(key=lambda x: (x.site is not self._lookup, x.site.primitive == "broadcast_in_dim"))
+        own.sort(
+            key=lambda x: (x.site is not self._lost_at, x.site.primitive == "broadcast_in_dim")
+        )
         return own if all(found) else []
 
     def _mask(self, variable: Var, dim: int) -> int:
@@ -88,7 +93,7 @@ class Starts:
         own, work = self._mask(variable, dim), self._origins.work.items()
         return sum(flops for result, flops in work if union(self._marks.get(result, ())) & own)
 
-    def _for_leaves(self, start: Start, axes: tuple[str, ...]) -> Constrain | None:
+    def for_leaves(self, start: Start, axes: tuple[str, ...]) -> Constrain | None:
         """Around a ``tree.map`` that gives each leaf this dimension, and none another split."""
         program, length = self._origins.program, shape_of(start.variable)[start.dim]
         at = next((x for x in start.site.calls if handed_on.of_each_leaf(syntax.node_of(x))), None)
@@ -105,7 +110,7 @@ class Starts:
 
     def constraint(self, start: Start, axes: tuple[str, ...]) -> Constrain | None:
         """On the nearest expression of the user's, with these axes on that dimension."""
-        if change := self._for_leaves(start, axes):
+        if change := self.for_leaves(start, axes):
             return change
         program = self._origins.program
         at, value = constraints.place_for(program, start.site, start.variable) or (None, None)
