@@ -582,6 +582,26 @@ class MisalignedBlocks(Observation):
     """Of a gather that is rewritten. Otherwise its dimension changes."""
 
 
+HaloFault = Literal["axis", "direction", "edge", "side"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StrayHalo(Observation):
+    """A block's edge along ``dim``, which ``axes`` split, is sent ``over`` some and misplaced."""
+
+    fault: HaloFault
+    axes: tuple[str, ...]
+    over: tuple[str, ...]
+    dim: int
+    is_last: bool
+    """Which edge it is."""
+    is_ahead: bool
+    """Whether it is put before the receiver's own elements."""
+    joined: Source
+    others: tuple[Source, ...] = ()
+    rewritten: tuple[Rewritten, ...] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class FickleDraw(Observation):
     """Random numbers whose values depend on how their array is split."""

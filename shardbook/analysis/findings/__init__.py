@@ -13,6 +13,7 @@ from shardbook.analysis.findings import (
     crossings,
     drift,
     exchanges,
+    halos,
     leaves,
     local_steps,
     loops,
@@ -72,7 +73,7 @@ RULES = {
     "donated-twice": Rule("error", arguments.donated_twice),
     "same-key": Rule("warning", manual.same_keys),
     "hidden-psum": Rule("warning", manual.hidden_psums),
-    "misaligned-blocks": Rule("warning", misaligned.misaligned_blocks),
+    "misaligned-blocks": Rule("warning", _all(misaligned.misaligned_blocks, halos.stray_halos)),
     "suspect-collective": Rule(
         "warning", _all(odd_collectives.suspect_collectives, exchanges.wrong_ways_back)
     ),

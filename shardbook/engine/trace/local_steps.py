@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -86,13 +86,15 @@ def _with_its_offset(seen: LocalStep, index: Site) -> LocalStep:
 
 
 class LocalSteps(Blocks):
-    def __init__(self, program: Program, shape: Mapping[str, int]) -> None:
-        self._program, self._shape = program, shape
+    def __init__(self, program: Program, shape: Mapping[str, int], halos: Container[Site]) -> None:
+        self._program, self._shape, self._halos = program, shape, halos
         self._used: dict[_Local, Site] = {}
         self._excused: set[_Local] = set()
         """Combined or made up for, given out for each block, or used in a way not followed."""
         self._rings: set[str] = set()
         """Along these axes, each device may see every block in turn."""
+        self._edges: set[str] = set()
+        """Along these it sees its neighbours' edges, so a window may need no other block."""
         self._branching: set[Site] = set()
         """Not every device may get there, so a collective could leave the others waiting."""
         self._divisors = BlockCounts()
@@ -114,7 +116,8 @@ class LocalSteps(Blocks):
     def observations(self) -> Iterator[LocalStep]:
         groups: dict[object, list[_Local]] = defaultdict(list)
         for local in sorted(self._used.keys() - self._excused, key=lambda x: x.site.number):
-            if self._rings.isdisjoint(local.axes):
+            is_of_all = local.cause in ("statistic", "combined")
+            if (self._rings if is_of_all else self._rings | self._edges).isdisjoint(local.axes):
                 groups[local.cause, local.axes].append(local)
         # One call may go through leaves that are split in several ways.
         calls = {(x[0].cause, *x[0].site.calls[:1]): x for x in reversed(groups.values())}
@@ -152,7 +155,8 @@ class LocalSteps(Blocks):
         name, statistics = equation.primitive.name, _statistics(facts)
         if kind := internals.COLLECTIVE_KINDS.get(name):
             over = set(jaxprs.collective_axes(equation))
-            self._rings |= over if kind == "collective-permute" else set()
+            if kind == "collective-permute":
+                (self._edges if scope.site in self._halos else self._rings).update(over)
             combined = {x for x in statistics if over.intersection(x.axes)}
             self._excused |= combined
             if scope.site.is_psum and not scope.site.backward:

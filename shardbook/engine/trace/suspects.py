@@ -20,6 +20,7 @@ from shardbook.engine.trace.differing import Differing
 from shardbook.engine.trace.dropped import dropped_collectives
 from shardbook.engine.trace.fickle_draws import draws_under_jit, is_vmapped_rbg
 from shardbook.engine.trace.gradient_scales import Cause, GradientScales
+from shardbook.engine.trace.halos import Halos
 from shardbook.engine.trace.local_steps import LocalSteps
 from shardbook.engine.trace.misaligned import Misalignments
 from shardbook.engine.trace.partial_sums import RESHAPING, SUMS, PartialSums
@@ -82,7 +83,8 @@ class Suspects(Dataflow):
         wide = wide_sums(self._program, self._shape, self.of)
         sums = (replace(self._seen(x.site, x.cause, x.axes), user=x.user.source) for x in wide)
         partial = self._partial
-        local = LocalSteps(self._program, self._shape).observations
+        halos = Halos(self.sites)
+        local = LocalSteps(self._program, self._shape, halos.permutes).observations
         users = {axis: x for axis, x in self._readers.items() if axis not in self._may_agree}
         unsummed = (
             UnsummedProduct(source=x.site.source, axis=x.axis, user=users.get(x.axis))
@@ -102,6 +104,7 @@ class Suspects(Dataflow):
             *split_lookups(self._program, self._shape),
             *Spans(self._program, self._shape).observations,
             *self._misaligned(),
+            *halos.observations,
             *draws_under_jit(self._program),
         ]
 
