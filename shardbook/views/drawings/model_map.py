@@ -44,6 +44,7 @@ class Leaves:
     layout: Layout
     count: int
     pick: str
+    copies_differ: bool = False
 
     @cached_property
     def nbytes(self) -> int:
@@ -52,6 +53,8 @@ class Leaves:
     @cached_property
     def split(self) -> str:
         layout = self.layout
+        if self.copies_differ:
+            return "unequal copies"
         if not layout.mesh or (layout.copies == 1 and not layout.is_split):
             return "not on the mesh" if not layout.unreduced else "unreduced"
         if not layout.is_split:

@@ -104,9 +104,9 @@ def map_of_model(record: Record) -> list[Part]:
     new = [v for v in record.with_role("output") if not v.state_of and v.name not in names]
     new = new if record.is_traced else []  # The text does not say which outputs are state.
     everything = [
-        Leaves(group.name, group.first.layout, len(group.items), pick[id(group.first)])
+        Leaves(group.name, first.layout, len(group.items), pick[id(first)], first.copies_differ)
         for group in like_leaves([*inputs, *new])
-        if group.first.layout and group.first.layout.bytes_per_device
+        if (first := group.first).layout and first.layout.bytes_per_device
     ]
 
     def describe() -> str:

@@ -63,3 +63,5 @@ def test_unequal_copies_are_not_folded_with_equal_ones(nb):
     rows = [x for x in report.text().splitlines() if "layers[" in x and "P()" in x]
     assert ["not all equal" in x for x in rows if "× 50" in x] == [False]
     assert sum("8, not all equal" in x for x in rows) == 1
+    (model,) = (x for x in report.text().splitlines() if x.startswith("The model on a device"))
+    assert "200 B whole on every device" in model and "4 B unequal copies" in model
