@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from shardbook.analysis.findings.draft import grouped
-from shardbook.engine.interop import dimensions, jaxprs
+from shardbook.engine.interop import dimensions, internals, jaxprs
 from shardbook.engine.interop.aliases import Equation, Var
 from shardbook.engine.interop.dimensions import shape_of
 from shardbook.engine.reflect import syntax
@@ -21,6 +21,8 @@ from shardbook.engine.trace.sites import Site, Sites
 from shardbook.model.observations import HaloFault, StrayHalo
 
 _KEEPING = RESHAPING | dimensions.BY_ELEMENT
+_IN_ORDER = ("slice", "dynamic_slice", "pad", "conv_general_dilated", "reduce_window", "cumsum")
+"""They take neighbouring elements for neighbours. A lookup or a product need not."""
 _FOLDED = {"add": operator.add, "lt": operator.lt, "select_n": lambda at, *cases: cases[at]}
 
 
@@ -110,6 +112,8 @@ def _reversed(permute: Site) -> list[syntax.Edit]:
 class Halos(Blocks):
     def __init__(self, sites: Sites) -> None:
         self._joinings: dict[_Joining, None] = {}
+        self._rearranged: set[_Joining] = set()
+        """What reads these may look for the halo on either side."""
         self.permutes: set[Site] = set()
         """Those that send only an edge. No device sees another's whole block through them."""
         if any(site.primitive == "ppermute" for site in sites.all):
@@ -117,7 +121,8 @@ class Halos(Blocks):
 
     @property
     def observations(self) -> Iterator[StrayHalo]:
-        stray = (joining for joining in self._joinings if joining.fault)
+        free = {joining for joining in self._rearranged if joining.fault == "side"}
+        stray = (joining for joining in self._joinings if joining.fault and joining not in free)
         for group in grouped(stray, lambda x: (x.fault, x.halo.edge.axes)):
             (halo, site, is_ahead), fault = group[0], group[0].fault
             assert fault
@@ -215,14 +220,20 @@ class Halos(Blocks):
         if not (scope.site and scope.manual and equation.outvars) or name in _KEEPING:
             return facts
         pieces, site = {x for x in facts if isinstance(x, _Edge | _Halo)}, scope.site.on_a_line
-        facts -= pieces
+        joined = {x for x in facts if isinstance(x, _Joining)}
+        facts -= pieces | joined
         if site.backward:
             return facts
+        is_a_write = name.startswith(("concatenate", "scatter", "dynamic_update_slice"))
+        is_rolled = internals.operation_name(scope.site.equation).startswith("roll")
+        if is_rolled or not (is_a_write or name.startswith(_IN_ORDER)):
+            self._rearranged |= joined
         if name in ("slice", "dynamic_slice"):
             return facts.union(self._edges(site, equation, operands[0]))
         if name == "ppermute" and len(pieces) == 1 and isinstance(edge := pieces.pop(), _Edge):
             return facts.union(self._sent(scope.site, edge))
-        if pieces and name.startswith(("concatenate", "scatter", "dynamic_update_slice")):
-            for halo, is_ahead in self._sides(equation, operands):
-                self._joinings[_Joining(halo, site, is_ahead)] = None
-        return facts
+        if not is_a_write:
+            return facts
+        new = [_Joining(halo, site, ahead) for halo, ahead in self._sides(equation, operands)]
+        self._joinings.update(dict.fromkeys(new))
+        return facts.union(joined, new)

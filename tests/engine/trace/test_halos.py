@@ -99,6 +99,24 @@ def test_right_exchanges_raise_nothing(bare_nb, cell):
 
 
 @pytest.mark.parametrize(
+    "cell",
+    [
+        "p = jnp.concatenate([u, shift(u[:1], down), shift(u[-1:], up)])\n"
+        "c = p[jnp.arange(8) + 1] - 3 * p[jnp.arange(8) - 1]",
+        "p = jnp.concatenate([u, shift(u[:1], down), shift(u[-1:], up)])\n"
+        "c = (jnp.roll(p, -1, 0) - 3 * jnp.roll(p, 1, 0))[:8]",
+        "a = jnp.roll(u.at[0].set(shift(u[0], down)), -1, 0)\n"
+        "c = a - 3 * jnp.roll(u.at[-1].set(shift(u[-1], up)), 1, 0)",
+        "p = jnp.concatenate([u, shift(u[:1], down), shift(u[-1:], up)])\n"
+        "c = (jnp.eye(8, 10, 1) - 3 * jnp.roll(jnp.eye(8, 10), -1, 1)) @ p",
+    ],
+)
+def test_a_halo_may_be_kept_on_the_other_side_for_what_finds_it_there(bare_nb, cell):
+    assert bare_nb.report(SETUP, MESH, HEAD + cell).findings == []
+    assert is_right(bare_nb, "np.roll(u, -1, 0) - 3 * np.roll(u, 1, 0)")
+
+
+@pytest.mark.parametrize(
     ("step", "meant"),
     [
         ("c = change / abs(u).max()", "change / abs(u).max()"),
