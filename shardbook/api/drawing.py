@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from shardbook.api import session
 from shardbook.api.picture import Picture
 from shardbook.engine.interop import layouts, previews, specs, trees
 from shardbook.engine.interop.trees import Leaf
+from shardbook.engine.read import differences
 from shardbook.model.errors import ShardbookError
 from shardbook.model.record import Value
 from shardbook.views.drawings.mesh_panel import mesh_document
@@ -37,13 +39,17 @@ def array_leaves(name: str, tree: Any, caller: str) -> list[Leaf]:
 def arrays_picture(
     values: Sequence[Value], data: Sequence[Any], notes: Sequence[Part] = ()
 ) -> Picture:
+    unequal = dict(differences.unequal_in_samples(data))
+    values = [replace(x, copies_differ=True) if n in unequal else x for n, x in enumerate(values)]
     document = [*arrays.arrays_document(values), *notes]
 
     def live() -> Any:
         from shardbook.views.widgets.arrays import arrays_widget
 
         readers = {
-            (v.role, v.name): previews.reader(a, v.layout) for v, a in zip(values, data) if v.layout
+            (v.role, v.name): previews.reader(a, v.layout, v.copies_differ)
+            for v, a in zip(values, data)
+            if v.layout
         }
         return arrays_widget(values, previews.keep(readers), document)
 
@@ -63,7 +69,7 @@ def described(leaf: Leaf) -> Value:
 
 
 def draw(x: Any, to: Any = None) -> Picture:
-    """A picture of where the blocks of ``x`` live. Only its widget reads any data.
+    """A picture of where the blocks of ``x`` live. It reads only samples of the data.
 
     >>> shardbook.draw(params)
     >>> shardbook.draw(x, to=P(None, "x"))

@@ -77,6 +77,13 @@ class DifferingCopies(Observation):
     nbytes: int | None
 
 
+@dataclass(frozen=True, kw_only=True)
+class UnequalInput(Observation):
+    """Two devices hold different values of an input that is called replicated."""
+
+    devices: tuple[int, int]
+
+
 class Reason(NamedTuple):
     """Why a value differs between devices, in words."""
 

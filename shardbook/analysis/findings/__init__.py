@@ -67,7 +67,12 @@ RULES = {
     "ragged-overlap": Rule("error", exchanges.overlaps),
     "replicas-differ": Rule(
         "error",
-        _all(results.differing_replicas, results.unproven_replicas, results.unsummed_products),
+        _all(
+            results.unequal_inputs,
+            results.differing_replicas,
+            results.unproven_replicas,
+            results.unsummed_products,
+        ),
     ),
     "mismatch": Rule("error", results.mismatches),
     "donated-twice": Rule("error", arguments.donated_twice),

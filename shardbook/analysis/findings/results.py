@@ -14,6 +14,7 @@ from shardbook.model.observations import (
     FickleDraw,
     Omission,
     Reason,
+    UnequalInput,
     UnprovenCopies,
     UnsummedProduct,
 )
@@ -90,6 +91,25 @@ def differing_replicas(record: Record) -> Iterator[Draft]:
             fix,
             sum(each.nbytes or 0 for each in (seen, *rest)),
         )
+
+
+def unequal_inputs(record: Record) -> Iterator[Draft]:
+    """If the program itself makes copies differ, an earlier call may have made these."""
+    if not (group := record.observed(UnequalInput)) or record.observed(DifferingCopies):
+        return
+    (seen, *rest), (first, second) = group, group[0].devices
+    more = f" The copies of {leaves_in_words([x.name for x in rest])} differ too." if rest else ""
+    yield Draft(
+        seen.name,
+        None,
+        f"{seen.name} arrives as replicated, but devices {first} and {second} hold different "
+        "values.",
+        f"JAX takes copies to be equal, so each device computes with its own.{more}",
+        "Mend what made it: a shard_map with check_vma=False that lacks a collective, or "
+        "make_array_from_callback or make_array_from_single_device_arrays with other data for each "
+        "device. If the values are meant to differ, stack them along a dimension that is split.",
+        in_doubt=True,
+    )
 
 
 def unproven_replicas(record: Record) -> Iterator[Draft]:

@@ -48,13 +48,14 @@ def corner(
 class Preview:
     """An array's corners as ``layout`` splits it. It does not keep the array alive."""
 
-    def __init__(self, array: Array, layout: Layout) -> None:
+    def __init__(self, array: Array, layout: Layout, copies_differ: bool) -> None:
         self._layout, self._kept = layout, dict[int, np.ndarray | str]()
         self._array: Callable[[], Array] = lambda: None
-        if isinstance(array, jax.Array) and layout.unreduced:
-            # JAX allows no weak reference to one. Each device has a partial sum of its own.
+        self._by_device: dict[int, np.ndarray] = {}
+        if isinstance(array, jax.Array) and (layout.unreduced or copies_differ):
+            # Each device has values of its own, and JAX allows no weak reference to partial sums.
             shape = corner_shape(layout.shard_shape)
-            self._sums = {
+            self._by_device = {
                 x.device.id: _window(x, (0,) * len(shape), shape) for x in array.addressable_shards
             }
         elif isinstance(array, jax.Array):
@@ -84,8 +85,8 @@ class Preview:
         return len(blocks)
 
     def __call__(self, device: int) -> np.ndarray | str:
-        if self._layout.unreduced:
-            return self._sums.get(device, _ELSEWHERE)
+        if self._by_device:
+            return self._by_device.get(device, _ELSEWHERE)
         number, array = self._layout.block_number[device], self._array()
         if number in self._kept:
             return self._kept[number]
@@ -122,10 +123,10 @@ class Preview:
         return _ELSEWHERE
 
 
-def reader(array: Array, layout: Layout) -> Reader:
+def reader(array: Array, layout: Layout, copies_differ: bool) -> Reader:
     if isinstance(array, jax.ShapeDtypeStruct) or not layout.mesh:
         return lambda _: "Only its shape is known."
-    return Preview(array, layout)
+    return Preview(array, layout, copies_differ)
 
 
 def keep(readers: Readers) -> Readers:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import replace
 from functools import cached_property
 
@@ -35,6 +36,7 @@ from shardbook.model.observations import (
     Observation,
     Omission,
     Trained,
+    UnequalInput,
     UnprovenCopies,
     UnreadableText,
 )
@@ -167,12 +169,32 @@ def _replicas(record: Record, reading: Reading) -> Record:
             record = _observing(
                 record, *differences.differing_copies(array, outputs[item.name], axes)
             )
-    unlike = {seen.name for seen in record.observed(DifferingCopies)}
+    return _with_unequal(record, {("output", x.name) for x in record.observed(DifferingCopies)})
+
+
+def _with_unequal(record: Record, arrays: Container[tuple[str, str]]) -> Record:
+    """They are known by role and name."""
     values = (
-        replace(x, copies_differ=True) if x.role == "output" and x.name in unlike else x
-        for x in record.values
+        replace(x, copies_differ=True) if (x.role, x.name) in arrays else x for x in record.values
     )
     return replace(record, values=tuple(values))
+
+
+def _replicas_given(record: Record, reading: Reading) -> Record:
+    program, given = reading.program, reading.program.inputs if record.ran else []
+    pairs = differences.unequal_in_samples([item.value for item in given])
+    if not (found := [(given[number], devices) for number, devices in pairs]):
+        return record
+    record = _observing(record, *(UnequalInput(x.name, devices=pair) for x, pair in found))
+    # Whatever is computed from them may differ too, though its type proves it equal.
+    results = differences.unequal_in_samples(reading.execution.outputs)
+    outputs = {("output", program.outputs[number].name) for number, _ in results}
+    inputs = {
+        ("input", x.name)
+        for x, _ in found
+        if not x.sharding or x.sharding.is_equivalent_to(x.value.sharding, x.value.ndim)
+    }
+    return _with_unequal(record, inputs | outputs)
 
 
 def _causes(record: Record, reading: Reading) -> Record:
@@ -230,6 +252,7 @@ READERS = {
     "the work": _work,
     "the buffers": _buffers,
     "the comparison of replicas": _replicas,
+    "the comparison of its inputs' replicas": _replicas_given,
     "the causes of its costs": _causes,
     "what might shrink its memory": _ways_to_shrink,
     "the fate of its arguments": _arguments,
@@ -267,7 +290,7 @@ def preview_readers(execution: Execution, record: Record) -> previews.Readers:
     arrays = {("input", item.name): item.value for item in program.inputs}
     arrays |= {("output", x.name): array for x, array in zip(program.outputs, execution.outputs)}
     return {
-        key: previews.reader(arrays[key], value.layout)
+        key: previews.reader(arrays[key], value.layout, value.copies_differ)
         for value in record.values
         if value.layout and (key := (value.role, value.name)) in arrays
     }

@@ -1,8 +1,9 @@
-"""Checks that need the outputs' values."""
+"""Checks that need arrays' values."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,10 @@ from shardbook.engine.interop.aliases import Array
 from shardbook.model.observations import Difference, DifferingCopies
 from shardbook.model.record import Value
 from shardbook.model.source import Source
+
+_SAMPLE = 1024
+_MOST_SAMPLED = 2048
+"""Blocks, counting each copy."""
 
 
 def _plain(array: Array) -> Array:
@@ -27,19 +32,52 @@ def _equal(a: jax.Shard, b: jax.Shard) -> bool:
         return bool(jnp.array_equal(a.data, jax.device_put(b.data, a.device), equal_nan=True))
 
 
-def differing_copies(array: Array, value: Value, axes: frozenset[str]) -> Iterator[DifferingCopies]:
+def _equal_in_a_sample(*shards: jax.Shard) -> bool:
+    # An odd step does not keep to one column of a matrix whose width is a power of two.
+    a, b = (np.asarray(x.data).flat[:: x.data.size // _SAMPLE | 1].tobytes() for x in shards)
+    return a == b
+
+
+def _unequal_pair(
+    array: Array, is_equal: Callable[[jax.Shard, jax.Shard], bool]
+) -> tuple[int, int] | None:
     first: dict[str, jax.Shard] = {}
     for shard in _plain(array).addressable_shards:
         twin = first.setdefault(str(shard.index), shard)
-        if twin is not shard and not _equal(twin, shard):
-            yield DifferingCopies(
-                value.name,
-                Source(value.line),
-                axes=tuple(sorted(axes)),
-                devices=(twin.device.id, shard.device.id),
-                nbytes=value.layout.bytes_per_device if value.layout else None,
-            )
-            return
+        if twin is not shard and not is_equal(twin, shard):
+            return twin.device.id, shard.device.id
+    return None
+
+
+def differing_copies(array: Array, value: Value, axes: frozenset[str]) -> Iterator[DifferingCopies]:
+    if devices := _unequal_pair(array, _equal):
+        yield DifferingCopies(
+            value.name,
+            Source(value.line),
+            axes=tuple(sorted(axes)),
+            devices=devices,
+            nbytes=value.layout.bytes_per_device if value.layout else None,
+        )
+
+
+def _has_copies_on_the_host(array: Array) -> bool:
+    if not isinstance(array, jax.Array) or array.is_deleted():
+        return False
+    sharding = array.sharding
+    if isinstance(sharding, jax.NamedSharding) and sharding.spec.unreduced:
+        return False
+    held = math.prod(sharding.shard_shape(array.shape)) * sharding.num_devices
+    return held > array.size and next(iter(sharding.device_set)).platform == "cpu"
+
+
+def unequal_in_samples(arrays: Sequence[Array]) -> Iterator[tuple[int, tuple[int, int]]]:
+    """An array's number, and two devices whose copies differ. It costs little and moves nothing."""
+    left = _MOST_SAMPLED
+    for number, array in enumerate(arrays):
+        if left > 0 and _has_copies_on_the_host(array):
+            left -= array.sharding.num_devices
+            if devices := _unequal_pair(array, _equal_in_a_sample):
+                yield number, devices
 
 
 def magnitude(array: Array) -> float:
