@@ -67,7 +67,7 @@ def _has_copies_on_the_host(array: Array) -> bool:
     if isinstance(sharding, jax.NamedSharding) and sharding.spec.unreduced:
         return False
     held = math.prod(sharding.shard_shape(array.shape)) * sharding.num_devices
-    return held > array.size and next(iter(sharding.device_set)).platform == "cpu"
+    return held > array.size and array.addressable_shards[0].device.platform == "cpu"
 
 
 def unequal_in_samples(arrays: Sequence[Array]) -> Iterator[tuple[int, tuple[int, int]]]:
