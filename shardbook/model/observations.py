@@ -609,6 +609,31 @@ class StrayHalo(Observation):
     rewritten: tuple[Rewritten, ...] = ()
 
 
+RingUse = Literal["product", "elements", "write", "sum", "update", "result"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LostInRing(Observation):
+    """After some ``moves``, a device has ``size`` elements from ``held``, and uses ``taken``."""
+
+    use: RingUse
+    permute: Source
+    axis: str
+    count: int
+    turn: int
+    """1 if each device sends to the next, -1 to the one before, and else 0."""
+    moves: int
+    device: tuple[tuple[str, int], ...]
+    held: int
+    taken: int
+    size: int
+    others_axes: tuple[str, ...]
+    """Those that split what it meets, if that is a block too."""
+    may_be_meant: bool
+    others: tuple[Source, ...] = ()
+    rewritten: tuple[Rewritten, ...] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class FickleDraw(Observation):
     """Random numbers whose values depend on how their array is split."""

@@ -26,6 +26,7 @@ from shardbook.analysis.findings import (
     recompiles,
     replicas,
     results,
+    rings,
     splits,
     traffic,
     weights,
@@ -78,7 +79,9 @@ RULES = {
     "donated-twice": Rule("error", arguments.donated_twice),
     "same-key": Rule("warning", manual.same_keys),
     "hidden-psum": Rule("warning", manual.hidden_psums),
-    "misaligned-blocks": Rule("warning", _all(misaligned.misaligned_blocks, halos.stray_halos)),
+    "misaligned-blocks": Rule(
+        "warning", _all(misaligned.misaligned_blocks, halos.stray_halos, rings.lost_in_rings)
+    ),
     "suspect-collective": Rule(
         "warning", _all(odd_collectives.suspect_collectives, exchanges.wrong_ways_back)
     ),

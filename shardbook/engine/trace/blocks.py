@@ -160,12 +160,13 @@ class Blocks(Dataflow):
         self._has_residuals = any(
             x.is_differentiated for x in sites.all if x.primitive == "shard_map"
         )
-        self._residuals: set[Var] = set()
+        self.residuals: set[Var] = set()
+        """Blocks whose spec may say nothing of their dimensions."""
         super().__init__(sites)
 
     def _shard_map(self, equation: Equation, operands: list[Facts], scope: Scope) -> list[Facts]:
         blocks = zip(jaxprs.bodies(equation)[0].invars, operands)
-        self._residuals.update(block for block, facts in blocks if _RESIDUAL in facts)
+        self.residuals.update(block for block, facts in blocks if _RESIDUAL in facts)
         results = zip(super()._shard_map(equation, operands, scope), equation.params["out_specs"])
         return [facts | {_RESIDUAL} if self.may_be_jaxs(spec) else facts for facts, spec in results]
 
@@ -175,7 +176,7 @@ class Blocks(Dataflow):
 
     def placed(self, spec: PartitionSpec | None, block: Var, manual: frozenset[str]) -> Facts:
         rank = len(shape_of(block))
-        given = () if spec is None or block in self._residuals else layouts.plain_spec(spec)
+        given = () if spec is None or block in self.residuals else layouts.plain_spec(spec)
         entries = ([x for x in axes if x in manual] for axes in given)
         splits = {Along(tuple(axes), dim - rank) for dim, axes in enumerate(entries) if axes}
         return super().placed(spec, block, manual) | splits

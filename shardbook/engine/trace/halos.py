@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from shardbook.engine.reflect import syntax
 from shardbook.engine.trace import whole_forms
 from shardbook.engine.trace.blocks import Axes, Blocks, splits_in
 from shardbook.engine.trace.dataflow import Facts, Scope
+from shardbook.engine.trace.device_numbers import ring_steps
 from shardbook.engine.trace.partial_sums import RESHAPING
 from shardbook.engine.trace.sites import Site, Sites
 from shardbook.model.observations import HaloFault, StrayHalo
@@ -47,7 +47,6 @@ class _Halo(NamedTuple):
     permute: Site
     over: Axes
     steps: frozenset[int]
-    """1 if it goes to the next device, and -1 to the one before. In a ring of two, both."""
 
 
 class _Joining(NamedTuple):
@@ -103,12 +102,6 @@ def _is_from_its_end(edge: _Edge) -> bool:
     return bool(edits) and ("-" in edits[0].text) != edge.is_last
 
 
-def _reversed(permute: Site) -> list[syntax.Edit]:
-    call = permute.call if whole_forms.called(permute) == "ppermute" else None
-    perm = call and syntax.argument(call, 2, "perm")
-    return syntax.around(perm, "[pair[::-1] for pair in …]") if perm else []
-
-
 class Halos(Blocks):
     def __init__(self, sites: Sites) -> None:
         self._joinings: dict[_Joining, None] = {}
@@ -116,6 +109,7 @@ class Halos(Blocks):
         """What reads these may look for the halo on either side."""
         self.permutes: set[Site] = set()
         """Those that send only an edge. No device sees another's whole block through them."""
+        self.sites = sites
         if any(site.primitive == "ppermute" for site in sites.all):
             super().__init__(sites)
 
@@ -153,7 +147,7 @@ class Halos(Blocks):
         if stray.fault == "edge" and _is_from_its_end(edge):
             (edit,) = _mirrored(edge)
             return site, [syntax.Edit(edit.span[:2] * 2, ""), edit]
-        return site, _reversed(site) if stray.fault == "direction" else []
+        return site, whole_forms.sent_back(site) if stray.fault == "direction" else []
 
     def _numbers(self, atom: Var) -> list[int]:
         """An index that is written out, though JAX may take a few steps over it. Else empty."""
@@ -190,12 +184,9 @@ class Halos(Blocks):
         return []
 
     def _sent(self, permute: Site, edge: _Edge) -> Iterator[_Halo]:
-        (block,), over = permute.equation.invars, jaxprs.collective_axes(permute.equation)
-        size = math.prod(block.aval.sharding.mesh.shape.get(axis, 1) for axis in over)
-        moves = {(target - source) % size for source, target in permute.equation.params["perm"]}
-        if steps := frozenset(step for step in (1, -1) if moves == {step % size}):
+        if steps := ring_steps(permute.equation):
             self.permutes.add(permute)
-            yield _Halo(edge, permute, over, steps)
+            yield _Halo(edge, permute, jaxprs.collective_axes(permute.equation), steps)
 
     def _sides(self, equation: Equation, operands: Sequence[Facts]) -> Iterator[tuple[_Halo, bool]]:
         """Each halo that it joins to a block or writes into one, and whether ahead of the rest."""

@@ -25,6 +25,7 @@ from shardbook.engine.trace.local_steps import LocalSteps
 from shardbook.engine.trace.misaligned import Misalignments
 from shardbook.engine.trace.partial_sums import RESHAPING, SUMS, PartialSums
 from shardbook.engine.trace.program import Program
+from shardbook.engine.trace.rings import lost_in_rings
 from shardbook.engine.trace.sites import Site
 from shardbook.engine.trace.spans import Spans
 from shardbook.engine.trace.split_lookups import split_lookups
@@ -105,6 +106,7 @@ class Suspects(Dataflow):
             *Spans(self._program, self._shape).observations,
             *self._misaligned(),
             *halos.observations,
+            *lost_in_rings(halos),
             *draws_under_jit(self._program),
         ]
 

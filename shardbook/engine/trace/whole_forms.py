@@ -173,6 +173,12 @@ def swapped(all_to_all: ast.Call) -> list[syntax.Edit]:
     return [syntax.Edit(syntax.span_of(old), ast.unparse(new)) for old, new in pairs]
 
 
+def sent_back(permute: Site) -> list[syntax.Edit]:
+    call = permute.call if called(permute) == "ppermute" else None
+    perm = call and syntax.argument(call, 2, "perm")
+    return syntax.around(perm, "[pair[::-1] for pair in …]") if perm else []
+
+
 def with_argument(site: Site, place: int, keyword: str, code: str) -> Rewritten | None:
     """None if it is given as a variable, as in a helper, which other calls may need as it is."""
     if not (site.call and called(site) == site.primitive):
