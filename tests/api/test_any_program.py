@@ -219,3 +219,32 @@ def test_under_an_abstract_mesh(bare_nb, kind):
     with jax.sharding.use_abstract_mesh(mesh):
         report = shardbook.explain(lambda v: v.astype("float32").sum(0), x)
     assert [(c.kind, c.shape) for c in report.collectives] == [("all-reduce", [4])]
+
+
+@pytest.mark.parametrize("way", ["shard_map", "reshard", "out_sharding"])
+@pytest.mark.parametrize("devices", [8, 16])
+def test_a_function_that_names_its_explicit_abstract_mesh(bare_nb, way, devices):
+    abstract = AbstractMesh((devices,), ("x",), (AxisType.Explicit,))
+    rows = jax.NamedSharding(abstract, jax.P("x"))
+    doubled = {
+        "shard_map": jax.shard_map(lambda v: 2 * v, mesh=abstract, out_specs=jax.P("x")),
+        "reshard": lambda v: jax.sharding.reshard(2 * v, rows),
+        "out_sharding": lambda v: jnp.full(v.shape, 2.0) * jnp.ones(v.shape, out_sharding=rows),
+    }[way]
+    x = jax.ShapeDtypeStruct((32, 4), "float32", sharding=rows)
+    report = shardbook.explain(lambda v: (v + doubled(v)).sum(0), x)
+    assert [(c.kind, c.shape) for c in report.collectives] == [("all-reduce", [4])]
+    # The same devices, as a mesh of the user's, keep their own types.
+    real = jax.make_mesh((8,), ("x",), (AxisType.Explicit,))
+    array = jax.device_put(np.ones(8), jax.NamedSharding(real, jax.P("x")))
+    assert jax.typeof(array).sharding.mesh == real.abstract_mesh != abstract
+
+
+def test_a_cell_that_names_its_explicit_abstract_mesh(bare_nb):
+    report = bare_nb.report(
+        "m = jax.sharding.AbstractMesh((16,), ('x',), (jax.sharding.AxisType.Explicit,))\n"
+        "v = jax.ShapeDtypeStruct((32, 4), 'float32')",
+        "%%shard_jit --plan --mesh m v[x]\n"
+        "c = (v + jnp.ones(v.shape, out_sharding=jax.NamedSharding(m, P('x')))).sum(0)",
+    )
+    assert [(c.kind, c.shape) for c in report.collectives] == [("all-reduce", [4])]

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.extend import core
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from shardbook.engine.interop.aliases import (
     AnyMesh,
@@ -222,6 +222,23 @@ def is_shard_mapped(function: Any) -> bool:
 def arguments_read(lowered: Lowered) -> list[int]:
     """JAX drops the others from the program, and its executable remembers which."""
     return sorted(lowered._lowering.compile_args["kept_var_idx"])
+
+
+class _TypedApart(Mesh):
+    """JAX's caches must not take it for the mesh that it copies."""
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+
+@functools.lru_cache(maxsize=16)
+def typed_as(mesh: Mesh, abstract: AbstractMesh) -> Mesh:
+    """The same devices, on which arrays have the types that they would have on ``abstract``."""
+    twin = object.__new__(_TypedApart)
+    vars(twin).update(vars(mesh), abstract_mesh=abstract)
+    return twin
 
 
 def in_present_context(equation: Equation) -> Equation:
