@@ -58,10 +58,16 @@ def _faults(body: Unrolling) -> Iterator[Meeting]:
 
 def _turned(blocks: Blocks, site: Site, body: Unrolling, fault: Pairing) -> tuple[Rewritten, ...]:
     """Lines that send the other way, if then no fault is left."""
+    parts = (part for x in body.meetings for part in (x.pairing.held, x.pairing.taken))
+    checked = tuple(dict.fromkeys(part.permute for part in parts if part.permute))
+    alike = [(x.calls, x.equation.params) for x in checked]  # As in the last step, or other layers.
+    others = [x for x in _permutes(blocks) if (x.calls, x.equation.params) not in alike]
+    if any(site in x.lineage() and x.equation.params == y for x in others for _, y in alike):
+        return ()  # Something that is not followed goes round with them.
     suspects = [(x.permute,) for x in (fault.held, fault.taken) if x.permute]
-    for permutes in dict.fromkeys((*suspects, tuple(body.permutes))):
+    for permutes in dict.fromkeys((*suspects, checked)):
         calls = {call for permute in permutes for call in permute.calls[:1]}
-        if any(x not in body.permutes and calls & {*x.calls[:1]} for x in _permutes(blocks)):
+        if any(calls & {*x.calls[:1]} for x in others):
             continue  # That line also sends something else.
         after = Unrolling(blocks, site, _MOST_STEPS, calls)
         if len(after.meetings) >= len(body.meetings) and not next(_faults(after), None):

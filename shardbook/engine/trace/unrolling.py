@@ -42,8 +42,6 @@ class Unrolling:
         manual = shard_map.manual_axes
         self.devices = Devices({x: n for x, n in params["mesh"].shape.items() if x in manual})
         self.meetings: list[Meeting] = []
-        self.permutes: dict[Site, None] = {}
-        """Those that have moved a part or an index."""
         given = [self._placed(blocks, *pair) for pair in zip(body.invars, params["in_specs"])]
         results = self._jaxpr(body, given, shard_map, self.devices.all(1) > 0)
         if any(x.pairing.use == "sum" and x.pairing.held.moves for x in self.meetings):
@@ -156,8 +154,6 @@ class Unrolling:
         senders = self.devices.senders(axes[0], (x[::-1] if is_turned else x for x in perm))
         parts = {dim: part.sent(site, senders) for dim, part in known.parts.items()}
         number = None if known.number is None else np.where(senders < 0, 0, known.number[senders])
-        if number is not None or any(x.permute is site for x in parts.values()):
-            self.permutes[site] = None
         return Known(number, parts)
 
 

@@ -276,3 +276,28 @@ def test_a_plan_of_layers_under_grad_has_one_finding(mesh, step):
     gradient = jax.grad(lambda w, h: product(product(h, w), w).sum())
     report = shardbook.explain(gradient, array, array)
     assert codes(report) == ([] if step == 1 else ["misaligned-blocks"])
+    assert all("[pair[::-1] for pair in perm]" in finding.fix for finding in report.findings)
+
+
+def test_a_helper_that_also_sends_a_halo_is_not_turned(bare_nb):
+    cell = """%%shard_map a[_, x] b[] z[x] -> c[x] shifted[x]
+me, held, c = lax.axis_index('x'), a, 0
+for moves in range(4):
+    c += held @ lax.dynamic_slice_in_dim(b, (me + moves) % 4 * 4, 4)
+    held = send(held)
+shifted = jnp.concatenate([send(z[-1:]), z[:-1]])"""
+    (finding,) = bare_nb.report(SETUP, MESH, cell).findings
+    bare_nb.run(cell.replace("(me + moves) % 4", code_in(finding.fix)))
+    assert is_right(bare_nb, "np.tile(a @ b, (4, 1))")
+
+
+def test_a_ring_is_not_turned_without_what_goes_round_with_it(bare_nb):
+    cell = """%%shard_map a[_, x] b[] z[x] -> c[x]
+me, held, scale, c = lax.axis_index('x'), a, z.max(), 0
+for moves in range(4):
+    c += scale * held @ lax.dynamic_slice_in_dim(b, (me + moves) % 4 * 4, 4)
+    held = lax.ppermute(held, 'x', up)
+    scale = lax.ppermute(scale, 'x', up)"""
+    (finding,) = bare_nb.report(SETUP, MESH, cell).findings
+    bare_nb.run(cell.replace("(me + moves) % 4", code_in(finding.fix)))
+    assert is_right(bare_nb, "np.tile(a * z.reshape(4, 64).max(1).repeat(4) @ b, (4, 1))")
