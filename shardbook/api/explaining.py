@@ -93,7 +93,8 @@ def explain(
         program = trace_function(fn, args, kwargs or {})
         program.compiler_options |= compiler_options or {}
         options = Options(
-            plan=any(isinstance(item.value, jax.ShapeDtypeStruct) for item in program.inputs),
+            plan=program.lacks_devices
+            or any(isinstance(item.value, jax.ShapeDtypeStruct) for item in program.inputs),
             target=chosen,
             allow_divergent=allow_divergent,
             ignore=codes,

@@ -5,15 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 
 from shardbook.engine.diagnosis.explaining import Setting, explained
 from shardbook.engine.diagnosis.scene import Scene, scene_of_call
@@ -26,13 +25,19 @@ from shardbook.engine.interop import (
     trees,
     versions,
 )
-from shardbook.engine.interop.aliases import Array, Equation, Jaxpr, Var
+from shardbook.engine.interop.aliases import AnyMesh, Array, Equation, Jaxpr, Var
 from shardbook.engine.interop.layouts import abstract
 from shardbook.engine.interop.placing import Placing, opened
 from shardbook.engine.interop.trees import Leaf, Split
 from shardbook.engine.reflect import code_files, syntax
 from shardbook.engine.reflect.reachable import Reachable
-from shardbook.engine.trace import call_names, carried_state, fingerprints, trace_cache
+from shardbook.engine.trace import (
+    call_names,
+    carried_state,
+    fingerprints,
+    named_meshes,
+    trace_cache,
+)
 from shardbook.engine.trace.module_scopes import naming_modules
 from shardbook.engine.trace.program import Input, Output, Program, committed
 from shardbook.engine.trace.sites import Attribution
@@ -52,24 +57,13 @@ def _argument_names(function: Callable[..., Any], count: int) -> list[str]:
 def own_sharding(value: Array) -> Sharding | None:
     """None where JAX is free to place the value."""
     sharding = getattr(value, "sharding", None)
+    if named_meshes.is_abstract(sharding):
+        return sharding.update(mesh=devices.with_devices(sharding.mesh.abstract_mesh))
     if isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, Mesh):
-        mesh = sharding.mesh
-        if mesh.empty:
-            return None
-        return sharding.update(mesh=devices.with_devices(mesh))
+        return None
     if isinstance(value, jax.Array) and value.is_deleted():
         return sharding
     return sharding if getattr(value, "committed", True) else None
-
-
-def _meshes(shardings: Sequence[Sharding | None], closed: Jaxpr) -> Iterator[Any]:
-    yield from (s.mesh for s in shardings if isinstance(s, NamedSharding))
-    yield versions.ambient_mesh()
-    for equation in jaxprs.walk(closed):
-        for param in equation.params.values():
-            for item in param if isinstance(param, tuple) else (param,):
-                yield item.mesh if isinstance(item, NamedSharding) else item
-    yield layouts.mesh_behind([*shardings, *(getattr(c, "sharding", None) for c in closed.consts)])
 
 
 def _says_more(call: Equation) -> bool:
@@ -87,20 +81,24 @@ def _says_more(call: Equation) -> bool:
     )
 
 
-def _open_jit(closed: Jaxpr, inputs: list[Input], outputs: list[Output]) -> Jaxpr:
+def _open_jit(
+    closed: Jaxpr, inputs: list[Input], outputs: list[Output], mesh: AnyMesh | None
+) -> Jaxpr:
     """If the function is one ``jax.jit``, its shardings and donation become the program's."""
     jaxpr = closed.jaxpr
     if len(jaxpr.eqns) != 1 or jaxpr.eqns[0].primitive.name != "jit":
         return closed
     (call,) = jaxpr.eqns
-    settings = *call.params["in_shardings"], *call.params["out_shardings"]
+    in_shardings, out_shardings = (
+        [named_meshes.moved_to(mesh, x) for x in call.params[key]]
+        for key in ("in_shardings", "out_shardings")
+    )
+    settings = *in_shardings, *out_shardings
     is_set = any(isinstance(x, Sharding) for x in settings) or any(call.params["donated_invars"])
     if not is_set and _says_more(call):
         return closed
     by_variable, given = dict(zip(jaxpr.invars, inputs)), [item.sharding for item in inputs]
-    for operand, sharding, donated in zip(
-        call.invars, call.params["in_shardings"], call.params["donated_invars"]
-    ):
+    for operand, sharding, donated in zip(call.invars, in_shardings, call.params["donated_invars"]):
         if item := jaxprs.is_variable(operand) and by_variable.get(operand):
             item.donated = donated
             if isinstance(sharding, Sharding):
@@ -115,7 +113,7 @@ def _open_jit(closed: Jaxpr, inputs: list[Input], outputs: list[Output]) -> Jaxp
                         "shardings as in_shardings, also for a whole pytree."
                     )
                 item.sharding, item.declared = sharding, True
-    asked = dict(zip(call.outvars, call.params["out_shardings"]))
+    asked = dict(zip(call.outvars, out_shardings))
     orders = dict(zip(call.outvars, call.params["out_layouts"]))
     for variable, output in zip(jaxpr.outvars, outputs):
         if jaxprs.is_variable(variable) and isinstance(asked.get(variable), Sharding):
@@ -165,7 +163,13 @@ def as_shapes(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]
     leaves, skeleton, _ = trees.split(
         {"call": (tuple(args), dict(kwargs))}, lambda leaf: trees.holds_numbers(leaf.value)
     )
-    return skeleton.fill([abstract(x.value, own_sharding(x.value)) for x in leaves])["call"]
+    shapes = [
+        value
+        if named_meshes.is_abstract(getattr(value, "sharding", None))
+        else abstract(value, own_sharding(value))
+        for value in (leaf.value for leaf in leaves)
+    ]
+    return skeleton.fill(shapes)["call"]
 
 
 class Call(NamedTuple):
@@ -273,14 +277,20 @@ def trace_call(
         caller=caller,
         call=call if known and known.explicit_axes else None,
     )
-    with (
-        explained(setting),
-        jax_errors.with_names(title, [item.name for item in inputs]),
-        trace_cache.traced_under(fingerprints.of_call(function, given.values())),
-        naming_modules(),
-        _in_place_of_abstract(known),
-    ):
-        closed = jax.make_jaxpr(shardbook_program)(*shapes)
+    try:
+        with (
+            explained(setting),
+            jax_errors.with_names(title, [item.name for item in inputs]),
+            trace_cache.traced_under(fingerprints.of_call(function, given.values())),
+            naming_modules(),
+            named_meshes.in_place_of_abstract(known),
+            named_meshes.noticing_other_kinds(inputs),
+        ):
+            closed = jax.make_jaxpr(shardbook_program)(*shapes)
+    except named_meshes.OtherKindError as error:
+        shardings, closed = error.shardings, None
+    if closed is None:  # Outside the handler, so that the user's own error has no context.
+        return trace_call(function, args, kwargs, shardings, reads_refs=reads_refs)
     trace_cache.tidy_after([*closed.consts, *jaxprs.constants(closed.jaxpr)])
     # Newer JAX lets a wrapper call such a jit under a trace.
     inner_options = {
@@ -288,12 +298,15 @@ def trace_call(
         for equation in closed.jaxpr.eqns
         for key, value in equation.params.get("compiler_options_kvs", ())
     }
-    outer, closed = closed, _open_jit(closed, inputs, outputs)
+    simulated = named_meshes.simulated_mesh(inputs, closed)
+    likely = known or simulated or versions.ambient_mesh()
+    outer, closed = closed, _open_jit(closed, inputs, outputs, likely)
     attribution = Attribution() if closed is outer else _as_called(outer.jaxpr.eqns[0])
     ends = [item.sharding for item in (*inputs, *outputs)]  # type: ignore[attr-defined]
-    mesh = next((m for m in _meshes(ends, closed) if isinstance(m, Mesh) and not m.empty), None)
+    mesh = simulated or named_meshes.real_mesh(ends, closed)
     program = Program.build(title, closed, inputs, outputs, mesh, constant, attribution)
     program.compiler_options = inner_options | options
+    program.lacks_devices = simulated is not None
     program.title_in_code = call_names.title_in_code(function, title)
     program.caller = replace(caller, mesh=call_names.mesh_in_code(mesh, inputs, caller))
     if settings := internals.jit_settings(function):
@@ -301,14 +314,6 @@ def trace_call(
         program.has_static_arguments = bool(settings.static_positions or settings.static_names)
     carried_state.link_state(program, by_increment=True)
     return Call(program, Split(leaves, skeleton, {}), results[0])
-
-
-def _in_place_of_abstract(known: Mesh | AbstractMesh | None) -> AbstractContextManager[Any]:
-    """Arguments on an abstract mesh were given devices, and a context of it must match them."""
-    ambient = jax.sharding.get_abstract_mesh()
-    if known and (ambient.shape, ambient.axis_types) == (known.shape, known.axis_types):
-        return jax.sharding.use_abstract_mesh(known.abstract_mesh)
-    return nullcontext()
 
 
 def _without_compiler_options(

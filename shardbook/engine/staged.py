@@ -98,7 +98,15 @@ def _program(executable: Compiled, text: str) -> Program:
 def describe(
     staged: Lowered | Compiled, options: Options, compiler_options: dict[str, Any]
 ) -> Record:
-    binary = compiler.binary_of(staged, compiler_options)
+    try:
+        binary = compiler.binary_of(staged, compiler_options)
+    except RuntimeError as error:
+        if "device_assignment cannot be" not in str(error):
+            raise
+        raise ShardbookError(
+            "This was lowered on an AbstractMesh, so it has no devices to compile for.\n"
+            "Pass the function and its arguments, which are given simulated ones."
+        ) from error
     executable = binary.executable
     if not (text := executable.as_text()):
         raise ShardbookError("This Compiled has no text.\nPass the function and its arguments.")

@@ -176,10 +176,7 @@ def make_mesh(
 def with_devices(mesh: AbstractMesh) -> Mesh:
     """To plan on."""
     made = make_mesh(mesh.shape, explicit=False, platform=None, for_a_plan=True)
-    placed = Mesh(made.devices, mesh.axis_names, axis_types=mesh.axis_types)
-    # An Explicit type has its devices' kind, and the function may name the mesh that has none.
-    is_typed_apart = mesh.explicit_axes and placed.abstract_mesh != mesh
-    return internals.typed_as(placed, mesh) if is_typed_apart else placed
+    return Mesh(made.devices, mesh.axis_names, axis_types=mesh.axis_types)
 
 
 def lay_out(

@@ -471,10 +471,24 @@ def jit_settings(function: Any) -> JitSettings | None:
     return JitSettings(function._fun, *static, options, *donated)
 
 
-def without_compiler_options(jitted: Jitted) -> Jitted:
+def _with_defaults(jitted: Jitted, setting: str) -> Jitted:
     from jax._src.pjit import _cpp_pjit
 
-    return _cpp_pjit(jitted._fun, jitted._jit_info._replace(compiler_options_kvs=()))
+    plain = jax.jit(jitted._fun)._jit_info._asdict()  # type: ignore[attr-defined]
+    defaults = {key: value for key, value in plain.items() if setting in key}
+    return _cpp_pjit(jitted._fun, jitted._jit_info._replace(**defaults))
+
+
+def without_compiler_options(jitted: Jitted) -> Jitted:
+    return _with_defaults(jitted, "compiler_options")
+
+
+def without_in_shardings(function: Any) -> Any:
+    """Those of a ``jit``, or of one in a ``partial``."""
+    if isinstance(function, functools.partial):
+        inner = without_in_shardings(function.func)
+        return functools.partial(inner, *function.args, **function.keywords)
+    return _with_defaults(function, "in_shardings") if jit_settings(function) else function
 
 
 def lower_with_devices(primitive: core.Primitive) -> None:

@@ -12,7 +12,14 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
-from shardbook.engine.functions import Call, as_shapes, by_name, trace_call, trace_function
+from shardbook.engine.functions import (
+    Call,
+    as_shapes,
+    by_name,
+    own_sharding,
+    trace_call,
+    trace_function,
+)
 from shardbook.engine.interop import devices, internals, jaxprs, layouts, trees, versions
 from shardbook.engine.interop.aliases import AnyMesh
 from shardbook.engine.interop.placing import Placing, opened
@@ -127,7 +134,7 @@ class SearchedFunction(Searched):
         found = trees.split(
             by_name(*self._own), lambda leaf: trees.holds_numbers(leaf.value)
         ).traced
-        shardings = {leaf.name: leaf.value.sharding for leaf in found}
+        shardings = {leaf.name: own_sharding(leaf.value) for leaf in found}
         if internals.jit_settings(function) and not any(shardings.values()):
             with contextlib.suppress(Exception):  # The first trace will say why.
                 inputs = trace_function(function, args, kwargs).inputs

@@ -81,6 +81,8 @@ class Program:
     outputs: list[Output]
     mesh: Mesh | None
     constants: dict[Var, Array]
+    lacks_devices: bool = False
+    """Only an abstract mesh is named, so JAX must be told of the simulated one."""
     sets_mesh: bool = False
     """Whether it is compiled and run under ``jax.set_mesh(mesh)``, or under the caller's."""
     compiler_options: dict[str, Any] = field(default_factory=dict)
@@ -208,7 +210,7 @@ class Program:
     def in_mesh(self) -> Iterator[None]:
         """Surrounds every call to JAX on its behalf."""
         with (
-            jax.set_mesh(self.mesh) if self.sets_mesh else nullcontext(),
+            jax.set_mesh(self.mesh) if self.sets_mesh or self.lacks_devices else nullcontext(),
             jax_errors.with_names(self.title, [item.name for item in self.inputs]),
         ):
             yield

@@ -12,11 +12,12 @@ from functools import cached_property, partial
 from typing import Any
 
 import jax
+from jax.sharding import Sharding
 
 from shardbook.engine import pipeline
 from shardbook.engine.execute.options import Options
 from shardbook.engine.functions import as_shapes, trace_function
-from shardbook.engine.interop import versions
+from shardbook.engine.interop import internals, versions
 from shardbook.engine.reflect import callers
 from shardbook.engine.reflect.recompiling import EditTree
 from shardbook.engine.trace.program import Program
@@ -150,9 +151,15 @@ class FunctionSubject(Subject):
         old, (function, args, kwargs) = self.program, self._call
         old = replace(old, sets_mesh=True) if SetMesh() in changes else old
         specs = {change.name: change.spec for change in changes if isinstance(change, Respec)}
-        shardings = {name: edits.sharding_for(old, spec) for name, spec in specs.items()}
+        shardings: dict[str, Sharding] = {
+            name: edits.sharding_for(old, spec) for name, spec in specs.items()
+        }
+        declared = {x.name: x.sharding for x in old.inputs if x.declared and x.sharding}
+        if declared.keys() & shardings:
+            function, shardings = internals.without_in_shardings(function), declared | shardings
         for whole in (x for x in changes if isinstance(x, PerBlock) and not x.at):
             function = transformation(whole, old.mesh)(function)
         with old.in_mesh(), contextlib.redirect_stdout(io.StringIO()):
             new = trace_function(function, args, kwargs, shardings)
-        return replace(new, sets_mesh=old.sets_mesh, compiler_options=old.compiler_options)
+        new.sets_mesh, new.lacks_devices = old.sets_mesh, old.lacks_devices
+        return replace(new, compiler_options=old.compiler_options)

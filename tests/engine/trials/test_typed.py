@@ -334,3 +334,19 @@ def test_a_few_bytes_over_another_axis_do_not_hide_a_lost_split(bare_nb):
     bare_nb.run(LINEN)
     said = [x.message for x in bare_nb["report"].findings if x.code == "large-transfer"]
     assert any("x loses its split over data" in message for message in said)
+
+
+@pytest.mark.parametrize("is_partial", [False, True])
+def test_a_spec_is_tried_in_place_of_the_jits_own(bare_nb, is_partial):
+    bare_nb.run(
+        "import functools\nmesh = jax.make_mesh((8,), ('d',), (jax.sharding.AxisType.Explicit,))",
+        "def step(w, x):\n    return jnp.tanh(x @ w)",
+        "w, x = np.ones((256, 256), 'float32'), np.ones((1024, 256), 'float32')",
+        "whole = jax.NamedSharding(mesh, P())\nf = jax.jit(step, in_shardings=(whole, whole))",
+    )
+    call = "functools.partial(f, w), x" if is_partial else "f, w, x"
+    (finding,) = bare_nb.run(f"shardbook.explain({call})").findings
+    assert finding.fix.startswith("Place x so before the call, and in the jit's in_shardings")
+    bare_nb.run(code_in(finding.fix), "f = jax.jit(step, in_shardings=(whole, x.sharding))")
+    assert bare_nb.run(f"shardbook.explain({call})").findings == []
+    assert bare_nb.run("f(w, x).addressable_shards[0].data.shape") == (1024 // 8, 256)
