@@ -123,7 +123,7 @@ class Preview:
         return _ELSEWHERE
 
 
-def reader(array: Array, layout: Layout, copies_differ: bool) -> Reader:
+def reader(array: Array, layout: Layout, copies_differ: bool = False) -> Reader:
     if isinstance(array, jax.ShapeDtypeStruct) or not layout.mesh:
         return lambda _: "Only its shape is known."
     return Preview(array, layout, copies_differ)
