@@ -416,3 +416,25 @@ def test_a_jaxpr_takes_other_results():
 
 def test_the_arguments_that_a_lowering_reads():
     assert internals.arguments_read(jax.jit(lambda a, b, c: b + c).lower(1, 2, 3)) == [1, 2]
+
+
+def test_a_mesh_that_is_typed_as_an_abstract_one():
+    kinds = (jax.sharding.AxisType.Explicit,)
+    real, abstract = (
+        jax.make_mesh((8,), ("x",), kinds),
+        jax.sharding.AbstractMesh((8,), ("x",), kinds),
+    )
+    twin = internals.typed_as(real, abstract)
+    for mesh, typed in (real, real.abstract_mesh), (twin, abstract), (real, real.abstract_mesh):
+        shape = jax.ShapeDtypeStruct((8,), "int8", sharding=jax.NamedSharding(mesh, jax.P("x")))
+        assert jax.make_jaxpr(lambda x: x)(shape).out_avals[0].sharding.mesh == typed
+    assert twin != real and (twin.devices == real.devices).all()
+
+
+def test_a_jit_without_its_in_shardings_keeps_the_rest(mesh):
+    rows, columns = (jax.NamedSharding(mesh, jax.P(axis)) for axis in "xy")
+    jitted = jax.jit(lambda x: x + 1, in_shardings=rows, out_shardings=rows)
+    array = jax.device_put(np.ones(8), columns)
+    with pytest.raises(ValueError, match="[Ss]harding"):
+        jitted(array)
+    assert internals.without_in_shardings(jitted)(array).sharding == rows
