@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -36,24 +37,29 @@ def _follows_the_ring(body: Unrolling, pairing: Pairing) -> bool:
     return varies(taken) and bool(differ(taken, own).any())
 
 
-def _must_match(line: Sequence[Pairing]) -> bool:
-    """Whatever the index is."""
-    first, takes_turns = line[0], len({x.held.moves for x in line}) > 1
-    if first.use in OF_SUMS:  # An exchange with every device in turn puts runs elsewhere.
+def _is_a_ring(line: Sequence[Pairing]) -> bool:
+    if line[0].use in OF_SUMS:  # An exchange with every device in turn puts runs elsewhere.
         return all(_turn(x) for x in line if x.held.moves)
-    if first.use == "write":  # They may be written as they arrive, and be rolled afterwards.
-        return takes_turns and varies(first.taken.start)
-    return takes_turns and (first.use == "product" or any(x.taken.axes for x in line))
+    # A single step may be given a block that an earlier call has moved.
+    return len({x.held.moves for x in line}) > 1
+
+
+def _must_match(pairing: Pairing) -> bool:
+    """Whatever its index is."""
+    if pairing.use == "write":  # They may be written as they arrive, and be rolled afterwards.
+        return varies(pairing.taken.start)
+    return pairing.use != "elements" or bool(pairing.taken.axes)
 
 
 def _faults(body: Unrolling) -> Iterator[Meeting]:
     """The first on each line that is meant to match its parts."""
     for line in grouped(body.meetings, lambda x: (*x.site.calls[:1], x.pairing.use)):
         wrong = [x for x in line if x.pairing.held.moves and x.wrong.any()]
-        if wrong and not _must_match([x.pairing for x in line]):
-            of_blocks = (x for x in wrong if x.pairing.use not in OF_SUMS)
-            wrong = [x for x in of_blocks if _follows_the_ring(body, x.pairing)]
-        yield from wrong[:1]
+        if wrong and _is_a_ring([x.pairing for x in line]):
+            meant = (
+                x for x in wrong if _must_match(x.pairing) or _follows_the_ring(body, x.pairing)
+            )
+            yield from itertools.islice(meant, 1)
 
 
 def _turned(blocks: Blocks, site: Site, body: Unrolling, fault: Pairing) -> tuple[Rewritten, ...]:

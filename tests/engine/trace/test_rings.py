@@ -301,3 +301,24 @@ for moves in range(4):
     (finding,) = bare_nb.report(SETUP, MESH, cell).findings
     bare_nb.run(cell.replace("(me + moves) % 4", code_in(finding.fix)))
     assert is_right(bare_nb, "np.tile(a * z.reshape(4, 64).max(1).repeat(4) @ b, (4, 1))")
+
+
+def test_a_ring_that_takes_one_step_in_each_call_raises_nothing(mesh):
+    spec, perm = jax.P(None, "x"), [(i, (i + 1) % 4) for i in range(4)]
+
+    def product(held, w):
+        total = 0
+        for moves in range(1, 5):
+
+            def step(held, w, moves=moves):
+                held = lax.ppermute(held, "x", perm)
+                start = (lax.axis_index("x") - moves) % 4 * 4
+                return held, held @ lax.dynamic_slice_in_dim(w, start, 4)
+
+            held, part = jax.shard_map(step, mesh=mesh, in_specs=spec, out_specs=spec)(held, w)
+            total += part
+        return total
+
+    a, b = np.random.default_rng(0).normal(size=(2, 16, 16)).astype("float32")
+    np.testing.assert_allclose(jax.jit(product)(a, b), a @ b, atol=1e-4)
+    assert codes(shardbook.explain(product, a, b)) == []
