@@ -197,7 +197,7 @@ def trace_function(
         # What it binds are arguments of the jit, and not constants.
         args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
         return trace_function(function.func, args, kwargs, shardings)
-    return trace_call(function, args, kwargs, shardings).program
+    return trace_call(function, args, kwargs, shardings, simulates=True).program
 
 
 def by_name(
@@ -213,7 +213,9 @@ def trace_call(
     shardings: Mapping[str, Sharding] = MappingProxyType({}),
     *,
     reads_refs: bool = True,
+    simulates: bool = False,
 ) -> Call:
+    """Only if it ``simulates``, an abstract mesh that the function alone names gets devices."""
     title = getattr(function, "__name__", type(function).__name__)
     given = by_name(function, args, kwargs)
     names = _argument_names(function, len(args))
@@ -290,7 +292,9 @@ def trace_call(
     except named_meshes.OtherKindError as error:
         shardings, closed = error.shardings, None
     if closed is None:  # Outside the handler, so that the user's own error has no context.
-        return trace_call(function, args, kwargs, shardings, reads_refs=reads_refs)
+        return trace_call(
+            function, args, kwargs, shardings, reads_refs=reads_refs, simulates=simulates
+        )
     trace_cache.tidy_after([*closed.consts, *jaxprs.constants(closed.jaxpr)])
     # Newer JAX lets a wrapper call such a jit under a trace.
     inner_options = {
@@ -298,7 +302,7 @@ def trace_call(
         for equation in closed.jaxpr.eqns
         for key, value in equation.params.get("compiler_options_kvs", ())
     }
-    simulated = named_meshes.simulated_mesh(inputs, closed)
+    simulated = named_meshes.simulated_mesh(inputs, closed) if simulates else None
     likely = known or simulated or versions.ambient_mesh()
     outer, closed = closed, _open_jit(closed, inputs, outputs, likely)
     attribution = Attribution() if closed is outer else _as_called(outer.jaxpr.eqns[0])
