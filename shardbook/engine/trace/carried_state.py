@@ -40,7 +40,7 @@ class _From(NamedTuple):
 class _Forward(Dataflow):
     """What comes from each argument otherwise than through a backward pass."""
 
-    needs_a_shard_map = follows_solvers = False
+    needs, follows_solvers = "", False
 
     def __init__(self, program: Program) -> None:
         self._inputs = dict(zip(program.input_variables, program.inputs))

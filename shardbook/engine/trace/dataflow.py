@@ -61,7 +61,8 @@ def _takes_tangents(user: Site, maker: Site) -> bool:
 
 
 class Dataflow:
-    needs_a_shard_map = True
+    needs = "shard_map"
+    """A program without this primitive is not followed. If it is empty, all are."""
     follows_solvers = True
     """A solver's steps are not among the sites, so whatever looks them up there takes it as one."""
 
@@ -69,7 +70,7 @@ class Dataflow:
         self.sites = sites
         self.facts: dict[Var, Facts] = {}
         self._solvers: dict[int, Jaxpr] = {}
-        if not self.needs_a_shard_map or any(x.primitive == "shard_map" for x in sites.all):
+        if not self.needs or any(x.primitive == self.needs for x in sites.all):
             jaxpr = self.sites.jaxpr
             self._jaxpr(jaxpr, list(map(self.start, jaxpr.invars)), Scope())
 

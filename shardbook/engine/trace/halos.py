@@ -103,15 +103,20 @@ def _is_from_its_end(edge: _Edge) -> bool:
 
 
 class Halos(Blocks):
+    needs = "ppermute"
+
     def __init__(self, sites: Sites) -> None:
         self._joinings: dict[_Joining, None] = {}
         self._rearranged: set[_Joining] = set()
         """What reads these may look for the halo on either side."""
         self.permutes: set[Site] = set()
         """Those that send only an edge. No device sees another's whole block through them."""
-        self.sites = sites
-        if any(site.primitive == "ppermute" for site in sites.all):
-            super().__init__(sites)
+        super().__init__(sites)
+
+    @property
+    def joined(self) -> set[Site]:
+        """The permutes whose edges are put beside a block."""
+        return {joining.halo.permute for joining in self._joinings}
 
     @property
     def observations(self) -> Iterator[StrayHalo]:

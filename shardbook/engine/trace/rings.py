@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import numpy as np
 
@@ -115,10 +115,11 @@ def _described(blocks: Blocks, site: Site, body: Unrolling, faults: list[Meeting
     )
 
 
-def lost_in_rings(blocks: Blocks) -> Iterator[LostInRing]:
-    around = ((x for x in y.lineage() if x.primitive == "shard_map") for y in _permutes(blocks))
+def lost_in_rings(blocks: Blocks, of_halos: Container[Site]) -> Iterator[LostInRing]:
+    """A stencil's many steps are not worth unrolling."""
+    around = (permute.shard_map for permute in _permutes(blocks) if permute not in of_halos)
     left, told = _MOST_STEPS, set()
-    for site in filter(None, dict.fromkeys(next(maps, None) for maps in around)):
+    for site in filter(None, dict.fromkeys(around)):
         body = Unrolling(blocks, site, left)
         left, faults = body.steps_left, list(_faults(body))
         if faults and (line := faults[0].site.source) not in told:

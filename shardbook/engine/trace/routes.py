@@ -59,9 +59,9 @@ def refuse_impossible(sites: Iterable[Site]) -> None:
         if perm and site.backward:
             perm = [pair[::-1] for pair in perm]
         groups = params.get("axis_index_groups")
-        if not ((perm or groups) and site.is_manual):
+        if not ((perm or groups) and (inner := site.shard_map)):
             continue
-        mesh = next(x.equation.params["mesh"] for x in site.lineage() if x.primitive == "shard_map")
+        mesh = inner.equation.params["mesh"]
         axes = jaxprs.collective_axes(site.equation)
         along = format_axes(axes), math.prod(mesh.shape.get(axis, 1) for axis in axes)
         if problem := _of_a_permute(perm, *along) if perm else _of_groups(groups or (), *along):

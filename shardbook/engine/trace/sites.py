@@ -198,13 +198,18 @@ class Site:
         return bool(self.attribution.only_in) and not self.stack
 
     @property
+    def shard_map(self) -> Site | None:
+        """The innermost that it is, or is in."""
+        return next((site for site in self.lineage() if site.primitive == "shard_map"), None)
+
+    @property
     def is_manual(self) -> bool:
-        return any(site.primitive == "shard_map" for site in self.lineage())
+        return self.shard_map is not None
 
     @cached_property
     def is_partitioned(self) -> bool:
         """Whether the compiler shares it out, if only over the axes that are not manual."""
-        inner = next((site for site in self.lineage() if site.primitive == "shard_map"), None)
+        inner = self.shard_map
         return not inner or (inner is not self and internals.is_partly_manual(inner.equation))
 
     @property

@@ -106,7 +106,7 @@ class Suspects(Dataflow):
             *Spans(self._program, self._shape).observations,
             *self._misaligned(),
             *halos.observations,
-            *lost_in_rings(halos),
+            *lost_in_rings(halos, halos.joined),
             *draws_under_jit(self._program),
         ]
 
@@ -269,8 +269,8 @@ class Suspects(Dataflow):
     def _odd(self, site: Site, same: list[str], given: Facts) -> OddCollective | None:
         (operand, *_), result = site.equation.invars, site.equation.outvars[0]
         if site.backward:
-            maps = (outer.equation for outer in site.lineage() if outer.primitive == "shard_map")
-            if site.primitive not in ("psum", "psum2") or next(maps).params["check_vma"]:
+            inner = site.shard_map if site.primitive in ("psum", "psum2") else None
+            if not inner or inner.equation.params["check_vma"]:
                 return None
             if not self._is_divided(operand, same):
                 return self._seen(site, "backward scale", same)
