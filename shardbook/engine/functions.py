@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -279,21 +280,19 @@ def trace_call(
         caller=caller,
         call=call if known and known.explicit_axes else None,
     )
-    try:
-        with (
-            explained(setting),
-            jax_errors.with_names(title, [item.name for item in inputs]),
-            trace_cache.traced_under(fingerprints.of_call(function, given.values())),
-            naming_modules(),
-            named_meshes.in_place_of_abstract(known),
-            named_meshes.noticing_other_kinds(inputs),
-        ):
-            closed = jax.make_jaxpr(shardbook_program)(*shapes)
-    except named_meshes.OtherKindError as error:
-        shardings, closed = error.shardings, None
-    if closed is None:  # Outside the handler, so that the user's own error has no context.
+    second, closed = named_meshes.for_a_second_trace(inputs), None
+    with (
+        # Some of JAX's refusals print both types alike, so any error is worth that trace.
+        suppress(Exception) if second else explained(setting),
+        jax_errors.with_names(title, [item.name for item in inputs]),
+        trace_cache.traced_under(fingerprints.of_call(function, given.values())),
+        naming_modules(),
+        named_meshes.in_place_of_abstract(known),
+    ):
+        closed = jax.make_jaxpr(shardbook_program)(*shapes)
+    if closed is None:
         return trace_call(
-            function, args, kwargs, shardings, reads_refs=reads_refs, simulates=simulates
+            function, args, kwargs, second, reads_refs=reads_refs, simulates=simulates
         )
     trace_cache.tidy_after([*closed.consts, *jaxprs.constants(closed.jaxpr)])
     # Newer JAX lets a wrapper call such a jit under a trace.

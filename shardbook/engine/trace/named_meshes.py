@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeGuard
 
 import jax
@@ -12,15 +12,6 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 from shardbook.engine.interop import devices, internals, jaxprs, layouts, versions
 from shardbook.engine.interop.aliases import AnyMesh, Jaxpr
 from shardbook.engine.trace.program import Input
-from shardbook.model.errors import ShardbookError
-
-
-class OtherKindError(ShardbookError):
-    """A type has its devices' kind, and the function may name the abstract mesh, which has none."""
-
-    def __init__(self, shardings: Mapping[str, Sharding]) -> None:
-        self.shardings = shardings
-        """For the inputs, with which to trace again."""
 
 
 def _typed_alike(mesh: AbstractMesh) -> Mesh:
@@ -72,20 +63,18 @@ def in_place_of_abstract(known: AnyMesh | None) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
-@contextmanager
-def noticing_other_kinds(inputs: Sequence[Input]) -> Iterator[None]:
-    """The devices' own kind is tried first, as it also suits a real mesh of that shape."""
-    try:
-        yield
-    except Exception:  # Some of JAX's refusals print both types alike.
-        given = filter(is_abstract, (getattr(x.value, "sharding", None) for x in inputs))
-        if not (first := next(given, None)):
-            raise
-        mesh = _typed_alike(first.mesh.abstract_mesh)
-        placed = {x.name: x.sharding for x in inputs if isinstance(x.sharding, NamedSharding)}
-        if all(x.mesh == mesh or x.mesh.shape != mesh.shape for x in placed.values()):
-            raise
-        alike = {
-            name: x.update(mesh=mesh) for name, x in placed.items() if x.mesh.shape == mesh.shape
-        }
-        raise OtherKindError(placed | alike) from None
+def for_a_second_trace(inputs: Sequence[Input]) -> dict[str, Sharding]:
+    """Shardings with the types of the arguments' abstract mesh, unless they have those already.
+
+    A type has its devices' kind, and the function may name the mesh that has none. That kind is
+    still tried first, as it also suits a real mesh of the same shape.
+    """
+    given = filter(is_abstract, (getattr(x.value, "sharding", None) for x in inputs))
+    if not (first := next(given, None)):
+        return {}
+    mesh = _typed_alike(first.mesh.abstract_mesh)
+    placed = {x.name: x.sharding for x in inputs if isinstance(x.sharding, NamedSharding)}
+    unlike = {
+        name: x for name, x in placed.items() if x.mesh != mesh and x.mesh.shape == mesh.shape
+    }
+    return {**placed, **{name: x.update(mesh=mesh) for name, x in unlike.items()}} if unlike else {}
