@@ -19,6 +19,7 @@ from shardbook.engine.cell.source import UNSPECIFIED, Cell
 from shardbook.engine.execute import targets
 from shardbook.engine.execute.options import Options
 from shardbook.engine.interop import devices, layouts, previews
+from shardbook.engine.trials import refused
 from shardbook.engine.trials.cells import CellSubject, Replanner
 from shardbook.model.chips import parse_target
 from shardbook.model.errors import ShardbookError
@@ -151,8 +152,10 @@ def _run_and_assign(
         last = ran.assign(journal)
         namespace.update(named)
         return ran, last
-    except BaseException:
+    except BaseException as error:
         journal.undo()
+        if isinstance(error, ShardbookError) and options.trials:
+            refused.mend_cell(error, bound)
         raise
     finally:
         journal.close()

@@ -19,6 +19,7 @@ from shardbook.engine.execute.options import Options
 from shardbook.engine.functions import as_shapes, trace_function
 from shardbook.engine.interop import previews
 from shardbook.engine.ops import ragged
+from shardbook.engine.trials import refused
 from shardbook.engine.trials.subject import FunctionSubject
 from shardbook.model.changes import Respec
 from shardbook.model.chips import parse_target
@@ -90,7 +91,12 @@ def explain(
             return Report(staged.describe(fn, options, dict(compiler_options or {})))
     with pipeline.engaged():
         ragged.install()
-        program = trace_function(fn, args, kwargs or {})
+        try:
+            program = trace_function(fn, args, kwargs or {})
+        except ShardbookError as error:
+            if trials:
+                refused.mend_function(error, fn, args, kwargs or {})
+            raise
         program.compiler_options |= compiler_options or {}
         options = Options(
             plan=program.lacks_devices

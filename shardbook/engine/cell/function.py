@@ -115,7 +115,12 @@ class CellFunction:
                     fingerprint = None
                 scope.update({HOOK: functools.partial(self._note, scope)})
                 # Here, where the body's variables are still there to try a fix with.
-                setting = Setting(self._mesh.axis_names, self._cell.kind, body.filename)
+                setting = Setting(
+                    self._mesh.axis_names,
+                    self._cell.kind,
+                    body.filename,
+                    may_run_again=self.results.reads_only_values,
+                )
                 try:
                     with (
                         explained(setting),

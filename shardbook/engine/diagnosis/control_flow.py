@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 
+from shardbook.engine.diagnosis import meetings
 from shardbook.engine.diagnosis.explicit import AROUND_A_LIBRARY, TYPE, spec_in, worded
 from shardbook.engine.diagnosis.explicit_fixes import left_to_the_compiler, reads_a_split
 from shardbook.engine.diagnosis.operands import quoted
@@ -297,7 +298,9 @@ def unequal_types(text: str, scenes: Sequence[Scene]) -> str | None:
         advice += f"\n{IN_A_LIBRARY if along else AROUND_A_LIBRARY}"
     if missing:
         advice += f"\n{_FOR_ALL.format('carry' if is_a_loop else 'result')} {with_its_sum}"
-    return f"{cause}\n{advice}"
+    if along or not solved:
+        return f"{cause}\n{advice}"
+    return meetings.with_a_spec(cause, advice, solved, spec_in(other.type))
 
 
 def loop_under_vmap(text: str, scenes: Sequence[Scene]) -> str | None:

@@ -29,7 +29,7 @@ from shardbook.engine.diagnosis import (
     unreduced,
     varying,
 )
-from shardbook.engine.diagnosis.scene import Scene, scenes_of, traced_source
+from shardbook.engine.diagnosis.scene import Answer, Scene, scenes_of, traced_source
 from shardbook.engine.interop import internals
 from shardbook.engine.interop.aliases import Aval
 from shardbook.model.caller import Caller
@@ -37,7 +37,7 @@ from shardbook.model.changes import Change
 from shardbook.model.errors import ShardbookError
 from shardbook.model.source import Source
 
-_CHANGE = "_change"
+_ANSWERED = "_shardbook_answer"
 _ON_MANUAL_AXES = re.compile(
     r"only refer to Auto axes.*Manual|contains a manual axes"
     r"|` field of .*should be of type `Manual`"
@@ -74,6 +74,8 @@ class Setting:
     """The only one under a ``shard_map``. An error from lowering it has no frame of the user's."""
     nested: Source | None = None
     """A ``shard_map`` inside another, which has a backward pass."""
+    may_run_again: bool = True
+    """Not so for a cell's body that could have a side effect."""
 
 
 _ANSWERS: dict[str, Callable[[str, Sequence[Scene]], str | None]] = {
@@ -238,10 +240,16 @@ def explained(setting: Setting) -> Iterator[None]:
         shown = dict.fromkeys(filter(None, [*sources, late]))
         places = "".join(f"On {source.where}: {source.text}\n" for source in shown)
         ours = _also(type(error))(places + explanation)
-        vars(ours)[_CHANGE] = getattr(explanation, "change", None)
+        if isinstance(explanation, Answer):
+            vars(error)[_ANSWERED] = explanation, setting  # Ours must stay fit to be pickled.
         raise ours from error
+
+
+def answer_to(error: Exception) -> tuple[Answer, Setting]:
+    """Empty unless it has more than its words."""
+    return getattr(error.__cause__, _ANSWERED, (Answer(), Setting()))
 
 
 def change_for(error: Exception) -> Change | None:
     """The fix that its answer gives, if a trial can make that."""
-    return vars(error).get(_CHANGE)
+    return answer_to(error)[0].change

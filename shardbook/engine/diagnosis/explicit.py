@@ -10,6 +10,7 @@ from types import FunctionType
 
 import jax
 
+from shardbook.engine.diagnosis import meetings
 from shardbook.engine.diagnosis.explicit_fixes import (
     along_the_first_dimension,
     left_to_the_compiler,
@@ -25,7 +26,7 @@ from shardbook.engine.diagnosis.operands import (
     operands_of,
     quoted,
 )
-from shardbook.engine.diagnosis.scene import Answer, Fix, Scene, Solved, solve
+from shardbook.engine.diagnosis.scene import Fix, Scene, Solved, solve
 from shardbook.engine.diagnosis.shared_layers import has_other_calls
 from shardbook.engine.interop import layouts
 from shardbook.engine.interop.aliases import Aval
@@ -135,12 +136,16 @@ def refused_operation(text: str, scenes: Sequence[Scene]) -> str:
         f"jax.sharding.reshard(x, P(…)).\n{AROUND_A_LIBRARY}"
     )
     swapped = map(with_its_axes_swapped, scenes if "dot_general operation" in text else ())
-    remark = _of_idle_axes(solved) or next(filter(None, swapped), "")
-    answer = Answer(
+    idle = _of_idle_axes(solved)
+    guess = "" if idle else next(filter(None, swapped), "")
+    cause = (
         f"On an Explicit mesh JAX will not guess this result's sharding{operands and ': '}"
-        f"{operands}.\n{quoted(text)}\n{remark}{worded(solved, advice, traced)}"
-        f"{_of_other_calls(solved)}"
-    )
+        f"{operands}.\n{quoted(text)}\n{idle}"
+    ).rstrip()
+    remedy = worded(solved, advice, traced) + _of_other_calls(solved)
+    if not scenes:
+        return f"{cause}\n{remedy}"
+    answer = meetings.of_operands(cause, remedy, solved.scene if solved else scenes[0], guess)
     answer.change = solved.fix.change if solved and not solved.scene.is_installed else None
     return answer
 
@@ -159,10 +164,11 @@ def refused_splits(text: str, scenes: Sequence[Scene]) -> str | None:
     if not (solved := solution(split, fixes)):
         return None
     operands = _in_words(solved.scene)
-    return (
+    cause = (
         f"On an Explicit mesh JAX will not move an operand by itself{operands and ': '}{operands}."
-        f"\n{quoted(text)}\n{worded(solved, '', split)}"
+        f"\n{quoted(text)}"
     )
+    return meetings.of_operands(cause, worded(solved, "", split), solved.scene)
 
 
 def broadcast_without_its_split(text: str, scenes: Sequence[Scene]) -> str | None:
@@ -273,8 +279,9 @@ def unlike_in_specs(text: str, scenes: Sequence[Scene], given: Mapping[str, Aval
         f"Pass it as {resharding(wanted)}, or make in_specs say how it is split. For a pytree "
         f"under one spec, {resharding(of_any_rank)} moves all of it."
     )
-    return (
+    cause = (
         f"{' and '.join(culprits) or 'An argument'} is {found[2]}, but in_specs asks for "
-        f"{spec_as_python(wanted)}. On an Explicit mesh, shard_map does not move its arguments.\n"
-        + worded(solved, advice)
+        f"{spec_as_python(wanted)}. On an Explicit mesh, shard_map does not move its arguments."
     )
+    remedy = worded(solved, advice)
+    return meetings.with_a_spec(cause, remedy, solved, wanted) if solved else f"{cause}\n{remedy}"

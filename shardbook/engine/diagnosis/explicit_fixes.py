@@ -176,11 +176,13 @@ def _with_out_sharding(scene: Scene, spec: str) -> Iterator[str]:
 def _reshardings(scene: Scene) -> tuple[list[Fix], list[Fix]]:
     """Those that split an operand like another, and those that gather it.
 
-    The smallest comes first, and then a new value before a variable, which other lines have too.
+    The smallest comes first, and then one whose rows are not split, as a batch's are. Then a new
+    value comes before a variable, which other lines have too.
     """
     operands, moves, gathers = operands_of(scene), list[Fix](), list[Fix]()
     for node, aval in sorted(
-        operands.items(), key=lambda x: (x[1].size, isinstance(x[0], ast.Name))
+        operands.items(),
+        key=lambda x: (x[1].size, bool(typed_spec(x[1])[0]), isinstance(x[0], ast.Name)),
     ):
         own, others = typed_spec(aval), (x for x in operands.values() if x.ndim >= aval.ndim)
         alike = [typed_spec(other)[other.ndim - aval.ndim :] for other in others]

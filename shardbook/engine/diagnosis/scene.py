@@ -56,10 +56,30 @@ class Fix(NamedTuple):
     """What it costs, if a change further out might not."""
 
 
+class Side(NamedTuple):
+    """One of the dimensions that meet. Without an array, it is one that a spec asks for."""
+
+    axes: tuple[str, ...]
+    array: Array | None = None
+    dim: int = -1
+    """From the end, since a ``vmap`` or a ``scan`` hides the first."""
+    name: str = ""
+
+
+Meeting = Sequence[Side]
+
+
 class Answer(str):
-    """To an error. A trial that raised it can go on with its ``change``."""
+    """To an error."""
 
     change: Change | None = None
+    """A trial that raised it can go on with this."""
+    meetings: Sequence[Meeting] = ()
+    """With these, the spec to change may be found on an earlier line."""
+    cause = remedy = ""
+    """The parts of its text that go before and after such a change."""
+    place: Expression | None = None
+    frame: FrameType | None = None
 
 
 def _within_mesh_of(types: Sequence[Aval], function: Callable[[], None]) -> None:
@@ -122,7 +142,7 @@ class Scene:
         frame: FrameType | None = None,
     ) -> None:
         self.at, self.variables, self.caller = at, variables, caller
-        self._frame, self._cell_file = frame, cell_file
+        self.frame, self._cell_file = frame, cell_file
         self.source = _shown(at.source, at.filename == cell_file)
         node = syntax.node_of(at)
         self.node = node if isinstance(node, ast.expr) else None
@@ -253,7 +273,7 @@ class Scene:
     @cached_property
     def mapped_axes(self) -> list[str]:
         """Its types do not show them, but no result of a mapped array can have them again."""
-        return unfinished.mapped_axes(self._frame)
+        return unfinished.mapped_axes(self.frame)
 
     @cached_property
     def _blocks_nearby(self) -> list[Aval]:
@@ -281,7 +301,7 @@ class Scene:
 
     def body_so_far(self) -> BodySoFar:
         """Of the ``shard_map`` that it is in."""
-        return BodySoFar(unfinished.body_around(self._frame), self._cell_file)
+        return BodySoFar(unfinished.body_around(self.frame), self._cell_file)
 
     def type_of(self, node: ast.expr) -> Aval | None:
         """None unless it is one array."""

@@ -1,10 +1,11 @@
-"""A ``shard_map`` or a ``vmap`` that has not returned, read from JAX's own frames.
+"""A trace, a ``shard_map`` or a ``vmap`` that has not returned, read from JAX's own frames.
 
-``tests/engine/diagnosis/test_differing.py`` fails when JAX changes those.
+``test_differing.py`` and ``test_earlier_specs.py`` fail when JAX changes those.
 """
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import itertools
 import operator
@@ -14,6 +15,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import PartitionSpec
 
 from shardbook.engine.interop import internals, jaxprs, layouts
@@ -76,16 +78,26 @@ def _is_not_the_users(frame: FrameType) -> bool:
     return code_files.is_framework(frame.f_code.co_filename)
 
 
-def _given(start: FrameType, inputs: Sequence[Var]) -> dict[Var, Var | None]:
-    """They end the arrays of the user's call, which a ``scan`` gives a row at a time."""
-    own = itertools.takewhile(_is_not_the_users, _outwards(start))
-    names, rest, keywords, values = inspect.getargvalues([start, *own][-1])
-    leaves = jax.tree.leaves([values.get(name or "") for name in (*names, rest, keywords)])
-    arrays = [x for x in leaves if hasattr(x, "shape")]
-    pairs = list(zip(reversed(inputs), reversed(arrays)))
-    if all(shape_of(inner) in (x.shape, x.shape[1:]) for inner, x in pairs):
-        return {inner: variable_of(x) for inner, x in pairs}
+def _starts_a_trace(frame: FrameType) -> bool:
+    return frame.f_code.co_name.startswith("trace_to_jaxpr") and "trace" in frame.f_locals
+
+
+def _passed(call: FrameType, inputs: Sequence[Var]) -> dict[Var, Var | None]:
+    """They end the arrays of the call, which a ``scan`` gives a row at a time."""
+    names, rest, keywords, values = inspect.getargvalues(call)
+    given = [values.get(name or "") for name in (*names, rest, keywords)]
+    with contextlib.suppress(ValueError, TypeError):  # Not every dict can be flattened.
+        arrays = [x for x in jax.tree.leaves(given) if isinstance(x, jax.Array | np.ndarray)]
+        pairs = list(zip(reversed(inputs), reversed(arrays)))
+        if all(shape_of(inner) in (x.shape, x.shape[1:]) for inner, x in pairs):
+            return {inner: variable_of(x) for inner, x in pairs}
     return {}
+
+
+def _given(start: FrameType, inputs: Sequence[Var]) -> dict[Var, Var | None]:
+    """By the nearest of the calls that led to the trace, among those that have the most."""
+    own = itertools.takewhile(_is_not_the_users, _outwards(start.f_back))
+    return max((_passed(call, inputs) for call in own), key=len, default={})
 
 
 def _blank() -> Jaxpr:
@@ -100,13 +112,22 @@ def _level(start: FrameType, *, is_inner: bool) -> Level:
     return Level(jaxpr, outer | _given(start, steps.invars) if is_inner else {})
 
 
+def _levels(starts: Sequence[FrameType]) -> list[Level]:
+    return [_level(start, is_inner=start is not starts[0]) for start in starts]
+
+
+def levels_around(frame: FrameType | None) -> list[Level]:
+    """Of all the traces that were under way, outermost first."""
+    return _levels([*filter(_starts_a_trace, _outwards(frame))][::-1])
+
+
 def body_around(frame: FrameType | None) -> Body:
     """Of the innermost ``shard_map``, as far as it was traced. Empty if JAX has no such frame."""
     starts: list[FrameType] = []
     for each in _outwards(frame):
         if each.f_code.co_name == _STAGING:
             break
-        if each.f_code.co_name.startswith("trace_to_jaxpr") and "trace" in each.f_locals:
+        if _starts_a_trace(each):
             starts.insert(0, each)
     else:
         return Body({}, (), (), [Level(_blank(), {})])
@@ -114,8 +135,7 @@ def body_around(frame: FrameType | None) -> Body:
     manual = known.get("newly_manual_axes", known.get("manual_axes", ()))
     sizes = {axis: size for axis, size in known["mesh"].shape.items() if axis in manual}
     if starts:
-        levels = [_level(start, is_inner=start is not starts[0]) for start in starts]
-        return Body(sizes, known["in_specs"], (), levels)
+        return Body(sizes, known["in_specs"], (), _levels(starts))
     out_specs = known["out_specs"] if "out_specs" in known else known["out_specs_thunk"]()
     around = itertools.takewhile(_is_not_the_users, _outwards(each))
     vmaps = sum(x.f_code.co_name == "_shard_map_batch" for x in around)

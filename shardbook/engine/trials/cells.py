@@ -10,6 +10,7 @@ from shardbook.engine.cell.binding import BoundCell
 from shardbook.engine.cell.body import compile_body
 from shardbook.engine.cell.outputs import Results
 from shardbook.engine.cell.runs import CellRun
+from shardbook.engine.cell.source import Cell
 from shardbook.engine.execute.options import Options
 from shardbook.engine.interop import versions
 from shardbook.engine.interop.trees import Leaf, holds_numbers, leaves_of
@@ -121,6 +122,12 @@ def specs_in(changes: Sequence[Change]) -> Specs:
     return {(c.role, c.name): c.spec for c in changes if isinstance(c, Respec | PassIn)}
 
 
+def with_body_edited(cell: Cell, edit: EditTree) -> Cell:
+    body = cell.body
+    code = compile_body(body.lines, body.filename, body.flags, edit).code
+    return replace(cell, body=replace(body, code=code))
+
+
 class CellSubject(Subject):
     def __init__(self, ran: CellRun, record: Record) -> None:
         program, bound = ran.execution.program, ran.bound
@@ -158,10 +165,8 @@ class CellSubject(Subject):
 
     def retraced(self, changes: Sequence[Change], edit: EditTree) -> Program:
         _, cell = self._signature.changed(specs_in(changes))
-        body = cell.body
-        code = compile_body(body.lines, body.filename, body.flags, edit).code
-        cell = replace(cell, body=replace(body, code=code))
-        return self._replanner.remembered.traced(cell, self._replanner.sizes)[1]
+        remembered = self._replanner.remembered
+        return remembered.traced(with_body_edited(cell, edit), self._replanner.sizes)[1]
 
     def fix(self, remedy: Remedy) -> str:
         return self._wording.of(remedy, self._signature.changed(specs_in(remedy))[0])
