@@ -418,6 +418,17 @@ class Conflict(Observation):
 
 
 @dataclass(frozen=True, kw_only=True)
+class UnlikeWeights(Observation):
+    """Weights have ``axes`` elsewhere than others do that multiply the same activation."""
+
+    axes: tuple[str, ...]
+    stray: tuple[WrittenSpec, ...]
+    usual: WrittenSpec
+    """Beside the first."""
+    remedy: Remedy
+
+
+@dataclass(frozen=True, kw_only=True)
 class WeightConflict(Observation):
     """Constraints on weights, gradients or updates have ``axes`` otherwise than they are stored."""
 

@@ -113,7 +113,11 @@ RULES = {
         ("memory",),
     ),
     "conflicting-specs": Rule(
-        "warning", conflicts.conflicting_specs, _ANY_FIGURE, awaits_proof=True, has_any_name=True
+        "warning",
+        _all(conflicts.conflicting_specs, conflicts.unlike_weights),
+        _ANY_FIGURE,
+        awaits_proof=True,
+        has_any_name=True,
     ),
     "repeated-work": Rule("warning", splits.repeated_work, ("flops",)),
     "large-transfer": Rule(

@@ -13,6 +13,7 @@ from shardbook.model.notation import spec_as_python
 from shardbook.model.observations import (
     Conflict,
     MissingSplit,
+    UnlikeWeights,
     UsualRows,
     WeightConflict,
     WrittenSpec,
@@ -28,7 +29,7 @@ def _whose(specs: Sequence[WrittenSpec]) -> str:
     return (f"on {first.source.where}" if first.source.line else f"of {first.name}") + more
 
 
-def _headline(seen: Conflict | WeightConflict, usual: Sequence[WrittenSpec]) -> str:
+def _headline(seen: Conflict | WeightConflict | UnlikeWeights, usual: Sequence[WrittenSpec]) -> str:
     return (
         f"Specs disagree on how to split over {format_axes(seen.axes)}: the one "
         f"{_whose(seen.stray)}, against that {_whose(usual)}."
@@ -127,3 +128,21 @@ def conflicting_specs(record: Record) -> Iterator[Draft]:
                 is_suspicion=True,
                 has_rivals=True,
             )
+
+
+def unlike_weights(record: Record) -> Iterator[Draft]:
+    """Notes, until a trial bears them out."""
+    for seen in record.observed(UnlikeWeights):
+        collectives = [c for c in record.collectives if set(c.axes) & set(seen.axes)]
+        yield Draft(
+            seen.name,
+            seen.source.line,
+            _headline(seen, [seen.usual]),
+            f"{_said(seen.stray[0])}, but {_said(seen.usual)}, though both multiply the same "
+            f"array. So the product on {seen.source.where} is split otherwise than the other.",
+            cost_bytes=sent_by(collectives),
+            evidence=[*map(_said, seen.stray[1:]), *listed(collectives)],
+            remedies=[seen.remedy],
+            deliberate=True,
+            is_suspicion=True,
+        )

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from shardbook.analysis.findings.draft import Draft, grouped, is_sizeable, placed
+from shardbook.analysis.findings.draft import Draft, grouped, is_noticeable, is_sizeable, placed
 from shardbook.analysis.findings.leaves import (
     LEAST_SHARE_OF_MEMORY,
     NEVER_LARGE_ELEMENTS,
@@ -147,7 +147,9 @@ class _Judge:
         others = tree.having([x for x in axes_in(specs[0]) if x in lacking])
         other = max(others, key=lambda x: len(os.path.commonprefix([x.value.name, value.name])))
         why = f"{other.value.name}, beside it, is {spec_as_python(other.spec)}."
-        is_accident = bool(repeats and is_sizeable(repeats.surplus_flops, record))
+        # Where only the gradient repeats, the product itself has the split that its weight lacks.
+        is_enough = is_noticeable if repeats and repeats.cause == "gradient" else is_sizeable
+        is_accident = bool(repeats and is_enough(repeats.surplus_flops, record))
         return PartialCopy(value, layout, specs, why, is_accident, value.variable, repeats)
 
 

@@ -145,7 +145,8 @@ def _misplaced(seen: MissingSplit, record: Record) -> CostlySplit | None:
     for costly in (x for x in record.observed(CostlySplit) if set(x.axes) & set(seen.axes)):
         if costly.cause == "batch" and (is_given_up or seen.cause == "never made"):
             return costly
-        if costly.cause != "other" and is_given_up and seen.origin in dict(costly.specs):
+        blamed = {seen.origin} if is_given_up else {*seen.weights}
+        if costly.cause != "other" and not blamed.isdisjoint(dict(costly.specs)):
             return costly
     return None
 
@@ -193,6 +194,9 @@ def repeated_work(record: Record) -> Iterator[Draft]:
             why = counting_mapped(why_unlike(first), first.source)
             remedies = (*together(seen.unmet), *remedies)
         if costly:
+            if costly.cause != "batch" and seen.cause == "never made":
+                name, fate = costly.name, f"has {along} on the wrong dimension"
+                seen = replace(seen, name=name)
             why = f"{why} " * (seen.cause == "constraint") + why_costly(costly, record)
             remedies = (remedy_for(costly), *remedies)
         conflicts: list[Conflict | WeightConflict] = [*record.observed(Conflict)]

@@ -241,10 +241,13 @@ class MissingSplits:
             seen = undone(self._origins, seen, causes, *cut)
         # Along a batch's axis, no split of a weight would spare any work.
         is_open = seen.cause in ("never made", "compiler", "operation")
-        if is_open and not any(map(self._origins.splits_a_batch, axes)):
+        if not any(map(self._origins.splits_a_batch, axes)):
             weights = weights_of(self._origins, sites)
-            unmet = Mismatches(self._origins).of_weights(sites, weights, axes)
-            seen = replace(seen, weights=weights, unmet=tuple(unmet))
+            # A constraint may rightly undo the split that such a weight gives its product.
+            blamed = weights if is_open else {seen.origin} if seen.cause == "constraint" else ()
+            unmet = Mismatches(self._origins).of_weights(sites, blamed, axes)
+            lacking = weights if is_open else (seen.name,) if seen.cause == "gradient" else ()
+            seen = replace(seen, weights=lacking, unmet=tuple(unmet))
         factor = self._mesh.size(axis for axis in axes if worst in bills[axis].sites)
         return replace(
             seen,

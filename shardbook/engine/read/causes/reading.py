@@ -22,6 +22,7 @@ from shardbook.engine.read.causes.missing_splits import MissingSplits, moving_ac
 from shardbook.engine.read.causes.origins import Origins
 from shardbook.engine.read.causes.own_gathers import own_gathers
 from shardbook.engine.read.causes.own_rows import own_rows
+from shardbook.engine.read.causes.parallel_weights import unlike_weights
 from shardbook.engine.read.causes.placings import dropped, idle, ignored, placings_in
 from shardbook.engine.read.causes.read_in_part import read_in_part, sliced_inputs
 from shardbook.engine.read.causes.repetition import repeated_products, repeated_steps
@@ -104,6 +105,7 @@ def causes(
         yield from crossings
         if not program.is_passing:  # The search has priced its own layouts.
             yield from costly_splits(origins, record, traffic.causes, crossings)
+            yield from unlike_weights(origins)
         told = {number for seen in caches for number in seen.collectives}
         others = {number: x for number, x in avoidable.items() if number not in told}
         moving = moving_activations(origins, collectives, others)
