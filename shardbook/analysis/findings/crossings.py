@@ -13,7 +13,7 @@ from shardbook.analysis.findings.draft import (
     why_drawn,
     why_uneven,
 )
-from shardbook.analysis.findings.weights import together, why_unlike
+from shardbook.analysis.findings.weights import together, why_unlike, why_unlike_its_update
 from shardbook.model.observations import Crossing, ForcedMove
 from shardbook.model.record import Collective, Record
 from shardbook.model.units import format_axes, format_bytes, some_of
@@ -35,10 +35,8 @@ _DOES = {
 def _why(seen: Crossing, record: Record) -> str:
     name, along, where = seen.name or "an array", format_axes(seen.axes), seen.source.where
     if seen.cause == "update":
-        return (
-            f"What {where} writes into {name} is split over {along} on dimension {seen.dim}, and "
-            f"{name} is not. So all of it is resharded, at every step, for a small update."
-        )
+        cost = "So all of it is resharded, at every step, for a small update."
+        return f"{why_unlike_its_update(seen)} {cost}"
     if seen.cause == "stored":
         return (
             f"Between calls, {name} has {along} on dimension {seen.dim}, but {where} asks for it "

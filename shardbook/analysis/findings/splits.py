@@ -27,6 +27,7 @@ from shardbook.analysis.findings.weights import (
     together,
     why_costly,
     why_unlike,
+    why_unlike_its_update,
 )
 from shardbook.model.changes import Respec
 from shardbook.model.notation import spec_as_python
@@ -151,8 +152,20 @@ def _misplaced(seen: MissingSplit, record: Record) -> CostlySplit | None:
     return None
 
 
+def _cache_behind(seen: MissingSplit, record: Record) -> Crossing | None:
+    caches = (x for x in record.observed(Crossing) if x.cause == "update")
+    return next(caches, None) if seen.cause == "compiler" else None
+
+
 def is_strays_doing(seen: MissingSplit, conflict: Conflict | WeightConflict) -> bool:
     return seen.cause == "constraint" and seen.source in (x.source for x in conflict.stray)
+
+
+def _undoes_a_stray_input(seen: MissingSplit, conflict: Conflict | WeightConflict) -> bool:
+    """The constraint that loses the split is then the right one."""
+    usual = conflict.usual if isinstance(conflict, Conflict) and not conflict.is_a_design else ()
+    is_usual = seen.cause == "constraint" and seen.source in (x.source for x in usual)
+    return is_usual and not any(x.source.line for x in conflict.stray)
 
 
 def repeated_work(record: Record) -> Iterator[Draft]:
@@ -193,6 +206,13 @@ def repeated_work(record: Record) -> Iterator[Draft]:
             seen = replace(seen, name=name, source=first.source)
             why = counting_mapped(why_unlike(first), first.source)
             remedies = (*together(seen.unmet), *remedies)
+        if cache := _cache_behind(seen, record):
+            name, fate = cache.name, "is not split as what is written into it"
+            why = f"{why_unlike_its_update(cache)} So the steps around it are split to suit it."
+            seen, remedies = (
+                replace(seen, name=name, source=cache.source),
+                cache.remedies + remedies,
+            )
         if costly:
             if costly.cause != "batch" and seen.cause == "never made":
                 name, fate = costly.name, f"has {along} on the wrong dimension"
@@ -201,7 +221,7 @@ def repeated_work(record: Record) -> Iterator[Draft]:
             remedies = (remedy_for(costly), *remedies)
         conflicts: list[Conflict | WeightConflict] = [*record.observed(Conflict)]
         for conflict in conflicts + [*record.observed(WeightConflict)]:
-            if is_strays_doing(seen, conflict):
+            if is_strays_doing(seen, conflict) or _undoes_a_stray_input(seen, conflict):
                 remedies = (*conflict.remedies[:1], *remedies)
         everyone = "All " if seen.factor == len(record.mesh.devices) else "Groups of "
         yield Draft(

@@ -36,6 +36,14 @@ def why_unlike(seen: Crossing) -> str:
     )
 
 
+def why_unlike_its_update(seen: Crossing) -> str:
+    name = seen.name or "an array"
+    return (
+        f"What {seen.source.where} writes into {name} is split over {format_axes(seen.axes)} on "
+        f"dimension {seen.dim}, and {name} is not."
+    )
+
+
 def why_costly(seen: CostlySplit, record: Record) -> str:
     (dim, better), along = seen.dims, format_axes(seen.axes)
     if seen.cause == "batch":

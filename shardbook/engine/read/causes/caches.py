@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from types import MappingProxyType
 
 from shardbook.engine.interop import dimensions
-from shardbook.engine.interop.dimensions import bits, shape_of, union
+from shardbook.engine.interop.dimensions import Shape, bits, shape_of, union
 from shardbook.engine.read.causes.origins import Origins
 from shardbook.engine.read.communication import Cause
 from shardbook.engine.trace.sites import Site
@@ -26,7 +27,10 @@ def _as_its_update(origins: Origins, site: Site, dims: Mapping[int, int], spec: 
     return spec
 
 
-def unlike_its_update(origins: Origins, site: Site) -> Crossing | None:
+def unlike_its_update(
+    origins: Origins, site: Site, mended: Mapping[Shape, Spec] = MappingProxyType({})
+) -> Crossing | None:
+    """``mended`` has the new specs of earlier caches, whose mistakes its update inherits."""
     program, along = origins.program, dimensions.updated(site.equation)
     if site.backward or site.is_manual or not along:
         return None
@@ -38,9 +42,11 @@ def unlike_its_update(origins: Origins, site: Site) -> Crossing | None:
     own = {dim: origin for dim, origin in sources if origin.name == output.state_of}
     name, _, old = own[along[0]]
     spec = _as_its_update(origins, site, {dim: origin.dim for dim, origin in own.items()}, old)
-    if spec == old or not divides(spec, origins.shapes[name], origins.mesh):
+    shape = origins.shapes[name]
+    spec = old if spec == old else mended.get(shape, spec)
+    dim = next((dim for dim, axes in enumerate(spec) if axes and axes != old[dim]), None)
+    if dim is None or not divides(spec, shape, origins.mesh):
         return None
-    dim = next(dim for dim, axes in enumerate(spec) if axes and axes != old[dim])
     returned = [Respec("output", output.name, spec)] if output.asked else []
     return Crossing(
         name,
@@ -48,15 +54,19 @@ def unlike_its_update(origins: Origins, site: Site) -> Crossing | None:
         cause="update",
         axes=spec[dim],
         dim=dim,
-        shape=origins.shapes[name],
+        shape=shape,
         remedies=((Respec("input", name, spec), *returned),),
     )
 
 
 def moved_caches(origins: Origins, causes: Mapping[int, Cause]) -> Iterator[Crossing]:
-    """Where the compiler moves the state, and not the update."""
-    each = ((site, unlike_its_update(origins, site)) for site in origins.program.sites.all)
-    found = {site: seen for site, seen in each if seen}
+    """With the collectives that move the state, and not the update."""
+    found: dict[Site, Crossing] = {}
+    mended: dict[Shape, Spec] = {}
+    for site in origins.program.sites.all:
+        if seen := unlike_its_update(origins, site, mended):
+            found[site] = seen
+            mended[seen.shape] = next(x.spec for x in seen.remedies[0] if isinstance(x, Respec))
     # For some, the compiler moves what they meet instead, which the same mistake costs.
     together = tuple(dict.fromkeys(x for seen in found.values() for x in seen.remedies[0]))
     for site, seen in found.items():
@@ -69,4 +79,4 @@ def moved_caches(origins: Origins, causes: Mapping[int, Cause]) -> Iterator[Cros
                 shape_of(x)[-len(shape) :] == shape and union(origins.of(x)) & mask for x in moved
             )
         )
-        yield from [replace(seen, collectives=numbers, remedies=(together,))] if numbers else ()
+        yield replace(seen, collectives=numbers, remedies=(together,))

@@ -11,6 +11,7 @@ from shardbook.engine.interop.aliases import Var
 from shardbook.engine.interop.dimensions import bits, union
 from shardbook.engine.read.causes.batch_specs import BatchSpec, BatchSpecs, Rows
 from shardbook.engine.read.causes.origins import Origins
+from shardbook.engine.read.causes.unsplit_batch import is_named_for_a_batch
 from shardbook.engine.read.causes.weight_specs import WeightSpecs
 from shardbook.engine.read.communication import SWAPS, Cause
 from shardbook.model.changes import Remedy
@@ -44,6 +45,12 @@ class _Way(NamedTuple):
     """Known designs are left out, unless all are such."""
     is_a_design: bool
     remedy: Remedy
+
+
+def _completed(rows: Rows, fuller: Rows) -> Rows:
+    """An array inside may lack a dimension of the input, such as that of its microbatches."""
+    own, taken = dict(rows), {axis for _, axes in rows for axis in axes}
+    return tuple((n, own.get(n, tuple(x for x in axes if x not in taken))) for n, axes in fuller)
 
 
 class Conflicts:
@@ -114,6 +121,12 @@ class Conflicts:
 
         return self._lines(x for x in self._voting if splits(x.rows) <= splits(rows))
 
+    def _support(self, rows: Rows) -> tuple[int, bool]:
+        """Between equals, the one that splits the rows over an axis named for that."""
+        own = (entry for origin, entry in rows if self._specs.of_the_batch >> origin & 1)
+        axes = (axis for entry in own for axis in entry)
+        return len(self._agreeing(rows)), any(map(is_named_for_a_batch, axes))
+
     def _described(self, ways: Sequence[_Way]) -> Conflict:
         """By the first stray spec. If its rows are as usual, it disagrees with a weight."""
         way, origins = ways[0], self._origins
@@ -141,7 +154,8 @@ class Conflicts:
 
     def _is_surplus(self, over: set[str], collective: Collective, moved: Sequence[Var]) -> bool:
         """Weights alone need go over the batch's axes, and activations alone over the others."""
-        if collective.kind in SWAPS:
+        given = (own.array for own in self._specs.all if not own.site)
+        if collective.kind in SWAPS or any(x is array for array in given for x in moved):
             return True
         if any(union(self._origins.of(x)) & self._specs.of_the_batch for x in moved):
             return not over.isdisjoint(collective.axes)
@@ -154,10 +168,12 @@ class Conflicts:
         origins, each = self._origins, self._voting
         fullest = max((len(own.rows) for own in each), default=0)
         whole = dict.fromkeys(x.rows for x in each if len(x.rows) == fullest and not x.is_merged)
+        partial = (x.rows for x in each if not x.is_merged)
+        whole |= dict.fromkeys(_completed(rows, most) for most in [*whole][:1] for rows in partial)
         split = [rows for rows in whole if any(self._mesh.size(axes) > 1 for _, axes in rows)]
         if not (split and origins.in_results & origins.of_activations):
             return
-        usual = max(split, key=lambda rows: len(self._agreeing(rows))) if split[1:] else split[0]
+        usual = max(split, key=self._support) if split[1:] else split[0]
         over = {axis for _, axes in usual for axis in axes}
         surplus = (n for n, x in causes.items() if self._is_surplus(over, collectives[n], x.moved))
         yield UsualRows(

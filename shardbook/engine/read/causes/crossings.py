@@ -170,6 +170,11 @@ class Crossings:
             if not found:
                 continue
             seen, largest = found[0], max(math.prod(collectives[n].shape) for n in numbers)
+            if seen.cause == "product" and not any(map(self._origins.splits_a_batch, seen.axes)):
+                # What is gathered for a product has its gradient summed whole.
+                own = (n for n, x in causes.items() if x.site and x.site.source == seen.source)
+                sums = (n for n in own if collectives[n].kind == "all-reduce")
+                numbers += tuple(n for n in sums if collectives[n].axes == seen.axes)
             # A line runs for each layer, on other weights.
             choices = zip(*(x.remedies for x in found if x.cause == seen.cause and x.remedies))
             remedies = tuple(tuple(dict.fromkeys(itertools.chain(*each))) for each in choices)

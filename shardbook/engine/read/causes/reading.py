@@ -87,9 +87,11 @@ def causes(
     spread = {number for seen in loads for number in seen.collectives}
     avoidable = {number: x for number, x in traffic.causes.items() if number not in spread}
     moving = {}
+    unlike = list(moved_caches(origins, traffic.causes)) if may_dominate or repeated else []
+    yield from (seen for seen in unlike if not (may_dominate and seen.collectives))
     if may_dominate:
         caches = [
-            *moved_caches(origins, traffic.causes),
+            *(seen for seen in unlike if seen.collectives),
             *stored_state(origins, record, traffic.causes),
         ]
         crossings = [

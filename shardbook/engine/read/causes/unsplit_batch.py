@@ -23,9 +23,13 @@ _PASSES_IN_TRAINING = 3
 """A gradient takes twice the forward pass's work, and its sum sends twice what a gather does."""
 
 
+def is_named_for_a_batch(axis: str) -> bool:
+    return bool(_FOR_A_BATCH.search(str(axis)))
+
+
 def _meant(origins: Origins) -> Iterator[str]:
     """By its name, or as it splits nothing except together with an axis of such a name."""
-    named = {axis for axis in origins.split_over if _FOR_A_BATCH.search(str(axis))}
+    named = set(filter(is_named_for_a_batch, origins.split_over))
     for axis in origins.split_over:
         entries = [entry for entry in origins.entries if axis in entry]
         if axis in named or (entries and all(map(named.intersection, entries))):
