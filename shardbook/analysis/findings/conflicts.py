@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from shardbook.analysis.findings import compiler, splits
 from shardbook.analysis.findings.draft import LEAST_BYTES, Draft, is_noticeable, listed, sent_by
+from shardbook.analysis.findings.respecs import in_every_layer
 from shardbook.analysis.findings.storage import misstored, why_misstored
 from shardbook.model.changes import Respec
 from shardbook.model.notation import spec_as_python
@@ -142,7 +143,7 @@ def unlike_weights(record: Record) -> Iterator[Draft]:
             f"array. So the product on {seen.source.where} is split otherwise than the other.",
             cost_bytes=sent_by(collectives),
             evidence=[*map(_said, seen.stray[1:]), *listed(collectives)],
-            remedies=[seen.remedy],
+            remedies=[in_every_layer(seen.remedy, record), seen.remedy],
             deliberate=True,
             is_suspicion=True,
         )

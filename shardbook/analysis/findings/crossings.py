@@ -13,6 +13,7 @@ from shardbook.analysis.findings.draft import (
     why_drawn,
     why_uneven,
 )
+from shardbook.analysis.findings.respecs import in_every_layer
 from shardbook.analysis.findings.weights import together, why_unlike, why_unlike_its_update
 from shardbook.model.observations import Crossing, ForcedMove
 from shardbook.model.record import Collective, Record
@@ -147,6 +148,9 @@ def crossings(record: Record) -> Iterator[Draft]:
     causes = _OF_ONE_SPLIT if first.cause in _OF_ONE_SPLIT else (first.cause,)
     # Of two that do not meet, only the compiler's text tells which one moves.
     names = (moves[x][0].name if x.other[0] else x.name for x in costliest)
+    remedies = together(x for x in costliest if x.cause in causes)
+    if first.cause == "product":
+        remedies = [*(in_every_layer(remedy, record) for remedy in remedies), *remedies]
     yield Draft(
         first.name,
         first.source.line,
@@ -156,7 +160,7 @@ def crossings(record: Record) -> Iterator[Draft]:
         counting_mapped(_why(first, record), first.source),
         cost_bytes=sent,
         evidence=listed(collectives),
-        remedies=[*together(x for x in costliest if x.cause in causes), *first.remedies],
+        remedies=[*remedies, *first.remedies],
         deliberate=True,
         # Some layouts gather an activation before each product by design.
         is_suspicion=first.cause in ("product", "wanted", "stored"),

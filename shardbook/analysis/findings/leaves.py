@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from operator import ne
 from typing import NamedTuple
 
 from shardbook.analysis.findings.draft import Draft, grouped, is_noticeable, placed
-from shardbook.analysis.findings.mirrors import mirrors, trained_leaves
+from shardbook.analysis.findings.mirrors import mirrors, stem_of, trained_leaves
 from shardbook.analysis.findings.respecs import (
     LARGE_BYTES,
     Placed,
@@ -43,11 +42,6 @@ class WholeLeaf(NamedTuple):
     """No other layer or argument has a split like of it."""
     is_accident: bool = False
     """Its family has such a like, or costs much."""
-
-
-def stem_of(value: Value) -> str:
-    """What its name has in common with its like in another layer."""
-    return re.sub(r"\d+", "", value.name)
 
 
 def weight_axes(record: Record) -> dict[str, set[str]]:

@@ -18,6 +18,11 @@ def _path(name: str) -> str:
     return keys[0] if keys else name.removeprefix(variable_of(name))
 
 
+def stem_of(value: Value) -> str:
+    """What its name has in common with its like in another layer."""
+    return re.sub(r"\d+", "", value.name)
+
+
 def mirrors(first: Value, second: Value) -> bool:
     if first.name.endswith(_path(second.name)) or second.name.endswith(_path(first.name)):
         return True

@@ -16,11 +16,10 @@ from shardbook.analysis.findings.leaves import (
     and_more_leaves,
     any_drifts,
     state_among,
-    stem_of,
     transposed,
     whole_leaves,
 )
-from shardbook.analysis.findings.mirrors import trained_leaves, weights_by_state
+from shardbook.analysis.findings.mirrors import stem_of, trained_leaves, weights_by_state
 from shardbook.analysis.findings.respecs import LARGE_BYTES, respecified, unused_axes
 from shardbook.model.layout import Layout, Spec, axes_in, dim_with, divides, with_axes
 from shardbook.model.notation import spec_as_python

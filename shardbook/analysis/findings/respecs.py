@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from shardbook.analysis.findings.draft import placed
-from shardbook.analysis.findings.mirrors import counterparts, weights_by_state
+from shardbook.analysis.findings.mirrors import counterparts, stem_of, weights_by_state
 from shardbook.model.changes import Remedy, Respec
 from shardbook.model.layout import Layout, Spec, axes_in, divides, with_axes
 from shardbook.model.mesh import MeshInfo
+from shardbook.model.notation import variable_of
 from shardbook.model.record import Record, Value
 
 LARGE_BYTES = 2**20
@@ -45,6 +46,16 @@ def unreached(record: Record) -> list[Placed]:
 
 def respecified(specs: dict[str, Spec]) -> Remedy:
     return tuple(Respec("input", name, spec) for name, spec in specs.items())
+
+
+def in_every_layer(remedy: Remedy, record: Record) -> Remedy:
+    """With each weight's like in other layers, whose products the first one's mistake may hide."""
+    inputs = placed(record.with_role("input"))
+    kinds = {value.name: (stem_of(value), value.shape, its.spec) for value, its in inputs}
+    given = {x.name: x.spec for x in remedy if isinstance(x, Respec) and x.name in kinds}
+    specs = {kinds[name]: spec for name, spec in given.items() if name != variable_of(name)}
+    others = {name: specs[x] for name, x in kinds.items() if x in specs and name not in given}
+    return remedy + respecified(others)
 
 
 def with_their_state(remedy: Remedy, record: Record) -> Remedy:

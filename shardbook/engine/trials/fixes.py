@@ -18,6 +18,7 @@ from shardbook.model.changes import (
     Figures,
     PerBlock,
     Remedy,
+    Respec,
     Tried,
     Withhold,
 )
@@ -146,7 +147,12 @@ def _extended(finding: Finding, trial: _Trial, before: tuple[Finding, ...]) -> l
         for other in left
         for remedy in other.remedies
     )
-    return [trial.remedy + changes for changes in more if changes][:1]
+    if not (changes := next(filter(None, more), ())):
+        return []
+    # Constraints may only have been bent to suit the input that is wrong.
+    is_bent = all(isinstance(x, Constrain) and x.replaces for x in trial.remedy)
+    stands_alone = is_bent and all(isinstance(x, Respec) for x in changes)
+    return [trial.remedy + changes, changes] if stands_alone else [trial.remedy + changes]
 
 
 class _Trials:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from support import code_in, loud, sent, shaped
+from support import code_in, codes, loud, sent, shaped
 
 import shardbook
 
@@ -86,6 +86,7 @@ MISTAKES = {
     "microbatches on the other axis": (microbatches, FSDP, ((2, 16, 128, 256), None, D), {"x": (None, M)}, "conflicting-specs", "x comes in as P(None, 'model', None, None)"),
     "microbatches by their width": (microbatches, FSDP, ((2, 16, 128, 256), None, D), {"x": (None, None, None, D)}, "conflicting-specs", "x comes in as"),
     "an input against one constraint": (constrained, FSDP, X, {"x": (M,)}, "conflicting-specs", "x comes in as P('model', None, None)"),
+    "an input on the weights' axis": (mlp, MLP, X, {"x": (M,)}, "repeated-work", "x was never split over data"),
     "one tower's input": (two_towers, MLP | {"text": ((16, 32, 256), D)}, X, {"x": (M,)}, "conflicting-specs", "x comes in as P('model', None, None)"),
     "a typed table by its width": (tied, TABLE, ((16, 128), D), {"table": (None, M)}, "repeated-work", "model splits dimension 1 of p['table']"),
     "every layer's cache": (decode, CACHES, ((32, 256), D), dict.fromkeys(("first", "second"), (M, None, D)), "repeated-work", "writes into p['first']"),
@@ -144,6 +145,61 @@ def test_a_constraint_that_rightly_undoes_a_weights_split():
         (finding,) = loud(shardbook.explain(thrice(layer), p, x))
     assert "p['down'] has model on the wrong dimension" in finding.message
     assert "jax.P('model', None)" in finding.fix and "constraint" not in finding.fix
+
+
+def stack(p, x):
+    for layer in p:
+        x = constrained(layer, x)
+    return x
+
+
+@pytest.mark.parametrize("wrong", [{"down": (D, M)}, {"up": (M, D)}])
+def test_a_fix_covers_every_layer(wrong):
+    def step(p, x):
+        """A frozen copy reads the same input."""
+        return jax.grad(lambda w: jnp.square(stack(w, x) - stack(p["frozen"], x)).mean())(
+            p["tuned"]
+        )
+
+    def layers(wrong):
+        return [arguments(mesh, stack, FSDP, X, wrong)[0] for _ in range(2)]
+
+    mesh = shardbook.mesh(data=2, model=4)
+    p, x = (
+        {"tuned": layers(wrong), "frozen": layers({})},
+        shaped(mesh, (16, 256, 256), D, dtype="f4"),
+    )
+    with jax.set_mesh(mesh):
+        (finding,) = loud(shardbook.explain(step, p, x))
+    exec(code_in(finding.fix), {"jax": jax, "mesh": mesh, "p": p})
+    assert p["tuned"] == p["frozen"]
+
+
+def test_constraints_are_not_bent_to_suit_a_swapped_table():
+    def layer(p, x):
+        x = lax.with_sharding_constraint(attention(p, x), jax.P(D))
+        return lax.with_sharding_constraint(x + mlp(p, x), jax.P(D))
+
+    def model(p, tokens):
+        return jax.nn.logsumexp(thrice(layer)(p, p["table"][tokens]) @ p["table"].T, -1)
+
+    mesh = shardbook.mesh(data=2, model=4)
+    p, _ = arguments(mesh, model, FSDP | BOTH | {"table": ((4096, 256), D, M)}, X, {})
+    (finding,) = loud(planned(mesh, model, p, shaped(mesh, (32, 128), D, dtype="int32")))
+    assert "jax.P('model', 'data')" in finding.fix and "constraint" not in finding.fix
+
+
+def test_a_clean_recurrence_that_gathers_its_state_costs_no_trial():
+    def model(p, x):
+        def cell(h, _):
+            gates = jnp.einsum("bd,dgh->gbh", h, p["w"])
+            return jax.nn.sigmoid(gates[0]) * h + jnp.tanh(gates[1]), None
+
+        return lax.scan(cell, x, length=8)[0]
+
+    mesh = shardbook.mesh(data=2, model=4)
+    given = arguments(mesh, model, {"w": ((512, 2, 512), None, None, M)}, ((512, 512), D, M), {})
+    assert "large-transfer" not in codes(planned(mesh, model, *given, trials=False))
 
 
 def test_an_adapter_may_be_split_otherwise_than_the_weight_beside_it():

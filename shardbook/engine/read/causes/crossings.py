@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from shardbook.analysis.findings.draft import grouped
@@ -153,6 +153,16 @@ class Crossings:
             readers.append(self._along)
         return next(filter(None, (read(x, axes) for read in readers for x in sites)), None)
 
+    def _gathers_the_larger(self, seen: Crossing, sites: Iterable[Site]) -> bool:
+        """Under tensor parallelism, an activation that is wider than its product's result."""
+        origins = self._origins
+        products = (site.equation for site in sites if site.primitive == "dot_general")
+        return not any(map(origins.splits_a_batch, seen.axes)) and any(
+            x.aval.size > largest(product.outvars) and not origins.inputs_in_all(origins.of(x))
+            for product in products
+            for x in product.invars
+        )
+
     def read(
         self, collectives: Sequence[Collective], causes: Mapping[int, Cause]
     ) -> Iterator[Crossing]:
@@ -170,7 +180,7 @@ class Crossings:
             if not found:
                 continue
             seen, largest = found[0], max(math.prod(collectives[n].shape) for n in numbers)
-            if seen.cause == "product" and not any(map(self._origins.splits_a_batch, seen.axes)):
+            if seen.cause == "product" and self._gathers_the_larger(seen, forward):
                 # What is gathered for a product has its gradient summed whole.
                 own = (n for n, x in causes.items() if x.site and x.site.source == seen.source)
                 sums = (n for n in own if collectives[n].kind == "all-reduce")

@@ -12,15 +12,15 @@ from shardbook.engine.interop.aliases import Var
 from shardbook.engine.interop.dimensions import shape_of
 from shardbook.engine.read.causes import constraints
 from shardbook.engine.read.causes.operations import is_product
-from shardbook.engine.read.causes.origins import Origins
+from shardbook.engine.read.causes.origins import Origin, Origins
 from shardbook.engine.read.causes.own_calls import spelled
 from shardbook.engine.read.causes.repetition import Repetition
 from shardbook.engine.read.causes.starts import Starts
-from shardbook.engine.read.causes.unsplit_batch import constraints_for_a_batch
+from shardbook.engine.read.causes.unsplit_batch import constraints_for_a_batch, is_named_for_a_batch
 from shardbook.engine.read.causes.whole_draws import drawn_in_blocks, is_a_draw
 from shardbook.engine.reflect import syntax
 from shardbook.engine.trace.sites import Site
-from shardbook.model.changes import OutSharding, Remedy, StandIn
+from shardbook.model.changes import OutSharding, Remedy, Respec, StandIn
 from shardbook.model.layout import Spec, axes_in, with_axes
 from shardbook.model.observations import MissingSplit
 from shardbook.model.source import Expression
@@ -88,6 +88,14 @@ def _by_rank(origins: Origins, starts: Starts, result: Var) -> list[int]:
     return [*ahead, *(dim for dim in ranked if dim not in ahead)]
 
 
+def _has_the_weights_axes(origins: Origins, own: Origin, idle: Axes) -> bool:
+    """The batch is split over those for tensor parallelism, and not over the ones named for it."""
+    others = {axis for x in origins.all if x.name != own.name and x.spec[1:] for axis in x.axes}
+    is_taken = bool(own.axes) and others.issuperset(own.axes)
+    is_meant = all(map(is_named_for_a_batch, idle)) and not any(map(is_named_for_a_batch, own.axes))
+    return is_taken and is_meant
+
+
 def never_made(
     origins: Origins, site: Site, spec: Spec, axes: Axes, lost_at: Site | None = None
 ) -> MissingSplit:
@@ -105,6 +113,18 @@ def never_made(
         is_the_batch = number is not None and origins.of_activations >> number & 1
         later = constraints_for_a_batch(origins, axes) if is_the_batch else ()
         given: list[Remedy] = [(origins.widened(own, axes), *later)] if own and is_free else []
+        if own and given and is_the_batch and _has_the_weights_axes(origins, own, axes):
+            given.insert(
+                0,
+                (
+                    Respec(
+                        "input",
+                        own.name,
+                        with_axes(with_axes(own.spec, None, own.axes), own.dim, axes),
+                    ),
+                    *later,
+                ),
+            )
         # Between all pairs, an input's split would be on both sides.
         if not given or sum(1 for mask in marks if mask & marks[dim]) > 1:
             inside = _inside(origins, starts, site, with_axes(spec, dim, axes), dim)
