@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from shardbook.analysis.findings import splits
 from shardbook.analysis.findings.draft import (
@@ -15,7 +15,7 @@ from shardbook.analysis.findings.draft import (
 )
 from shardbook.analysis.findings.respecs import in_every_layer
 from shardbook.analysis.findings.weights import together, why_unlike, why_unlike_its_update
-from shardbook.model.observations import Crossing, ForcedMove
+from shardbook.model.observations import Crossing, ForcedMove, UsualRows
 from shardbook.model.record import Collective, Record
 from shardbook.model.units import format_axes, format_bytes, some_of
 
@@ -129,6 +129,15 @@ def beside_gathers(record: Record) -> dict[int, Crossing]:
     return {number: found[key] for number, key in keys.items() if key in found}
 
 
+def _dominate_a_weights_axis(moves: Mapping[Crossing, list[Collective]], record: Record) -> bool:
+    """The sums of gradients over the batch's axes do not hide a weight that is split wrongly."""
+    axes = {axis for seen in moves for axis in seen.axes}
+    of_the_batch = {axis for rows in record.observed(UsualRows) for axis in rows.axes}
+    if {seen.cause for seen in moves} != {"product"} or axes & of_the_batch:
+        return False
+    return splits.dominates_its_axes([c for each in moves.values() for c in each], axes, record)
+
+
 def crossings(record: Record) -> Iterator[Draft]:
     """A note, until a trial removes it."""
     told = [*splits.repeating(record), *splits.suspected(record)]
@@ -140,7 +149,7 @@ def crossings(record: Record) -> Iterator[Draft]:
             moves[seen] = [record.collectives[number] for number in numbers]
             taken.update(numbers)
     collectives = [collective for each in moves.values() for collective in each]
-    if not splits.dominates(collectives, record):
+    if not (splits.dominates(collectives, record) or _dominate_a_weights_axis(moves, record)):
         return
     costliest = sorted(moves, key=lambda seen: -sent_by(moves[seen]))
     first, sent = min(costliest[:3], key=lambda seen: not seen.remedies), sent_by(collectives)

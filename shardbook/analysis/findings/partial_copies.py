@@ -37,7 +37,7 @@ class PartialCopy(NamedTuple):
     is_accident: bool
     """More than its pytree says so. A table or a key head often lacks an axis by design."""
     family: str
-    """The variable whose mistake it is."""
+    """The variable whose mistake it is, or that weight's state."""
     repeats: MissingSplit | None = None
 
     @property
@@ -162,9 +162,11 @@ def _like(own: Spec, model: Spec) -> Spec:
 def _of_state(own: _Matrix, weight: _Matrix, its: PartialCopy | None) -> PartialCopy | None:
     (value, layout, *_), mesh = own, own.layout.mesh
     assert mesh
-    if own.axes and own.axes < weight.axes:
+    # Under ZeRO, it has axes of its own as well.
+    spec = weight.spec if own.axes < weight.axes else _like(own.spec, weight.spec)
+    if own.axes and weight.axes - own.axes and divides(spec, value.shape, mesh):
         why = f"Its weight, {weight.value.name}, is {spec_as_python(weight.spec)}."
-        return PartialCopy(value, layout, [weight.spec], why, True, value.variable)
+        return PartialCopy(value, layout, [spec], why, True, f"{weight.value.variable}'s state")
     if not its:
         return None
     specs = its.specs if own.spec == weight.spec else [_like(own.spec, x) for x in its.specs]

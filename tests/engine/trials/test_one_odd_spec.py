@@ -52,6 +52,11 @@ def two_towers(p, x):
     return pin(pooled(p, x) @ other.T, D)
 
 
+def ensemble(p, x):
+    member = jax.vmap(lambda up, down: jnp.tanh(jnp.tanh(x @ up) @ down).sum(-1))
+    return member(p["up"], p["down"]) - member(p["old up"], p["old down"]).min(0)
+
+
 def tied(p, tokens):
     h = p["table"].at[tokens].get(out_sharding=jax.P(D))
     h += jnp.matmul(jnp.tanh(h @ p["up"]), p["down"], out_sharding=jax.P(D))
@@ -78,6 +83,8 @@ ADAPTER = MLP | {"a": ((1024, 16), M), "b": ((16, 256),)}
 TABLE = MLP | {"table": ((4096, 256), M)}
 CACHES = dict.fromkeys(("first", "second"), ((32, 512, 8, 32), D, None, M))
 CACHES |= {"k": HEADS["k"], "o": HEADS["o"]}
+STACKS = {"up": ((8, 256, 1024), M), "down": ((8, 1024, 1024), M)}
+STACKS |= {f"old {name}": given for name, given in STACKS.items()}
 # The model, its weights and its input; the wrong specs; the finding's code, and what it says.
 MISTAKES = {
     "values by rows": (thrice(attention), HEADS, X, {"v": (M,)}, "conflicting-specs", "both multiply the same array"),
@@ -89,6 +96,7 @@ MISTAKES = {
     "an input on the weights' axis": (mlp, MLP, X, {"x": (M,)}, "repeated-work", "x was never split over data"),
     "one tower's input": (two_towers, MLP | {"text": ((16, 32, 256), D)}, X, {"x": (M,)}, "conflicting-specs", "x comes in as P('model', None, None)"),
     "a typed table by its width": (tied, TABLE, ((16, 128), D), {"table": (None, M)}, "repeated-work", "model splits dimension 1 of p['table']"),
+    "a stack inside its matrices": (ensemble, STACKS, ((2048, 256), D), dict.fromkeys(("down", "old down"), (None, M)), "large-transfer", "down']"),
     "every layer's cache": (decode, CACHES, ((32, 256), D), dict.fromkeys(("first", "second"), (M, None, D)), "repeated-work", "writes into p['first']"),
 }  # fmt: skip
 
@@ -200,6 +208,38 @@ def test_a_clean_recurrence_that_gathers_its_state_costs_no_trial():
     mesh = shardbook.mesh(data=2, model=4)
     given = arguments(mesh, model, {"w": ((512, 2, 512), None, None, M)}, ((512, 512), D, M), {})
     assert "large-transfer" not in codes(planned(mesh, model, *given, trials=False))
+
+
+def zero_step(state_spec, returned_spec):
+    """Of two layers whose moments are split over the batch's axis too."""
+
+    def step(p, m, v, x):
+        grads = jax.grad(lambda p: jnp.square(stack(p, x)).mean())(p)
+        m, v = jax.tree.map(jnp.add, m, grads), jax.tree.map(lambda v, g: v + g * g, v, grads)
+        return jax.tree.map(lambda p, m, v: p - m * lax.rsqrt(v), p, m, v), m, v
+
+    def layers(weights, up):
+        return [arguments(mesh, stack, weights, X, {"up": up})[0] for _ in range(2)]
+
+    mesh = shardbook.mesh(data=2, model=4)
+    p, state = layers(MLP, (None, M)), layers(FSDP, state_spec)
+    ends = jax.tree.map(lambda x: x.sharding, (layers(MLP, returned_spec), state, state))
+    jitted = jax.jit(step, out_shardings=ends, donate_argnums=(0, 1, 2))
+    with jax.set_mesh(mesh):
+        return shardbook.explain(jitted, p, state, state, shaped(mesh, (4, 64, 256), D, dtype="f4"))
+
+
+def test_moments_that_have_only_the_axis_of_zero():
+    right = zero_step((D, M), (None, M))
+    (finding,) = loud(zero_step((D,), (None, M)))
+    assert not loud(right) and "Its weight, p[0]['up'], is P(None, 'model')" in finding.message
+    assert finding.tried["bytes_sent"][1] == sent(right)
+
+
+def test_a_weight_that_is_asked_to_come_back_otherwise():
+    (finding,) = loud(zero_step((D, M), (M, None)))
+    assert "Place" not in finding.fix and "jax.P(None, 'model')" in finding.fix
+    assert finding.tried["bytes_sent"][1] == sent(zero_step((D, M), (None, M)))
 
 
 def test_an_adapter_may_be_split_otherwise_than_the_weight_beside_it():

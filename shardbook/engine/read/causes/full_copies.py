@@ -6,7 +6,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from shardbook.engine.interop import internals, jaxprs
+from jax.sharding import NamedSharding
+
+from shardbook.engine.interop import internals, jaxprs, layouts
 from shardbook.engine.interop.aliases import Var
 from shardbook.engine.interop.dimensions import bits, shape_of
 from shardbook.engine.read.causes import constraints
@@ -137,13 +139,25 @@ def _of_a_tables_gradient(origins: Origins, site: Site, before: Layout) -> list[
     return [undone, *tables_by_columns(origins, site)]
 
 
+def _returned_as_they_came(origins: Origins, before: Spec, after: Spec) -> Remedy:
+    """The state that goes in with one spec, and is asked to come back with the other."""
+    given = {origin.name for origin in origins.all if origin.spec == before}
+    return tuple(
+        Respec("output", item.name, before)
+        for item in origins.program.outputs
+        if item.asked and item.state_of in given
+        if isinstance(item.sharding, NamedSharding)
+        and layouts.plain_spec(item.sharding.spec, len(after)) == after
+    )
+
+
 def _explained(
     origins: Origins, seen: FullCopyWarning, is_an_input: bool, gathers: Sequence[Cause]
 ) -> FullCopyWarning:
     before, after = seen.before, seen.after
     if not (before and before.spec and after and after.spec):
         return seen
-    ends, changes = [before.spec, after.spec], list[Change]()
+    ends, changes, first = [before.spec, after.spec], list[Change](), tuple[Change, ...]()
     if site := _asking(origins, before, after):
         if site.asked == before.spec:
             ends.reverse()  # It is the cotangent that is copied.
@@ -151,12 +165,13 @@ def _explained(
         name = seen.name or origins.name_of(site, *site.equation.outvars)
         seen = replace(seen, name=name, source=site.source)
     elif is_an_input and origins.shapes[seen.name] == after.shape:
+        first = _returned_as_they_came(origins, *ends)
         changes.append(Respec("input", seen.name, after.spec))
     elif copied := _copied(origins, gathers, before):
         site, array = copied
         changes += _of_an_operand(origins, array, *ends)
         seen = replace(seen, name=_as_read(origins, site, array) or seen.name, source=site.source)
-    return replace(seen, remedies=tuple(zip(dict.fromkeys(changes))))
+    return replace(seen, remedies=tuple(filter(None, [first, *zip(dict.fromkeys(changes))])))
 
 
 def full_copies(

@@ -55,13 +55,14 @@ class Mismatches:
         )
 
     def _of_a_product(self, site: Site, dims: Sequence[int]) -> Iterator[Remedy]:
-        """A weight takes the split of a dimension that it shares with the activation."""
+        """A weight takes the split of a dimension that it shares, first that of a stack."""
         origins, operands = self._origins, site.equation.invars
         summed, kept = paired(site.equation)
-        for own, other in ((0, 1), (1, 0)):
+        for shared, (own, other) in itertools.product((kept, summed), ((0, 1), (1, 0))):
             axes, marks = origins.inherited(operands[other])[dims[other]], origins.of(operands[own])
             # Under FSDP, it is the weight that is split where the product sums.
-            shared = kept + ([] if origins.is_activation(operands[own], axes[0]) else summed)
+            if shared is summed and origins.is_activation(operands[own], axes[0]):
+                continue
             for pair in (pair for pair in shared if pair[other] == dims[other]):
                 for origin in map(origins.all.__getitem__, bits(marks[pair[own]])):
                     # The two dimensions trade axes, so that the weight stays as small.
