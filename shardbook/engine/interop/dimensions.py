@@ -176,7 +176,7 @@ def _linear_solve(equation: Equation, number: int) -> Pairs:
     def visit(inner: Equation, operands: list[Marks], results: list[Marks]) -> None:
         nonlocal lost
         if results and not jaxprs.bodies(inner):
-            lost |= union(map(union, operands)) & ~union(map(union, results))
+            lost |= used_up(operands, results)
 
     dims = range(len(shape_of(own)))
     follow_equations(solver.eqns, {own: tuple(1 << dim for dim in dims)}, visit)
@@ -349,3 +349,8 @@ def bits(mask: int) -> Iterator[int]:
 
 def union(marks: Iterable[int]) -> int:
     return functools.reduce(operator.or_, marks, 0)
+
+
+def used_up(operands: Iterable[Marks], results: Iterable[Marks]) -> int:
+    """The bits that go into a step, and are in none of its results."""
+    return union(map(union, operands)) & ~union(map(union, results))

@@ -9,7 +9,7 @@ import jax
 
 from shardbook.engine.interop import dimensions, internals, jaxprs, layouts
 from shardbook.engine.interop.aliases import Equation, Var
-from shardbook.engine.interop.dimensions import Marks, shape_of, union
+from shardbook.engine.interop.dimensions import Marks, shape_of
 from shardbook.engine.reflect import code_files, syntax
 from shardbook.engine.trace.expressions import Expressions, Run
 from shardbook.engine.trace.sites import Site
@@ -104,7 +104,7 @@ class Vmaps:
             atoms = zip((*equation.invars, *equation.outvars), (*operands, *results))
             seen.update((atom, marks) for atom, marks in atoms if jaxprs.is_variable(atom))
             if results:
-                used_up |= union(map(union, operands)) & ~union(map(union, results))
+                used_up |= dimensions.used_up(operands, results)
 
         dimensions.follow_equations([site.equation for site in run], dict(seen), visit)
         return {v: [n for n, mask in enumerate(x) if mask & ~used_up] for v, x in seen.items()}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from shardbook.engine.diagnosis.scene import Answer, Meeting, Side
 from shardbook.engine.interop.dimensions import bytes_of, shape_of
 from shardbook.engine.read.causes import constraints
 from shardbook.engine.trace.program import Program
-from shardbook.engine.trials.spec_origins import Origin, Origins
+from shardbook.engine.trials.spec_origins import SpecOrigin, SpecOrigins
 from shardbook.model.changes import Constrain, Remedy, Respec
 from shardbook.model.layout import Spec, axes_in, with_axes
 from shardbook.model.notation import path_of, spec_as_python
@@ -25,7 +24,7 @@ class Suspect(NamedTuple):
     """The part that was traced, with the line to change."""
 
 
-def _mended(origin: Origin, wanted: Mapping[int, tuple[str, ...]]) -> Spec:
+def _mended(origin: SpecOrigin, wanted: Mapping[int, tuple[str, ...]]) -> Spec:
     """A dimension that gives up its axes takes those that came in, or else those it displaced."""
     old = spec = origin.spec
     for dim, axes in wanted.items():
@@ -42,14 +41,14 @@ def _kind(leaf: str) -> list[str]:
     return [re.sub(r"\d+", "", key) for key in path_of(leaf)[1:]]
 
 
-def _like(leaf: Origin, inputs: Sequence[Origin]) -> list[Origin]:
+def _like(leaf: SpecOrigin, inputs: Sequence[SpecOrigin]) -> list[SpecOrigin]:
     """The same weight in other layers, and its optimizer state."""
     kind, aval = _kind(leaf.name), leaf.variable.aval
     alike = (x for x in inputs if (x.variable.aval.shape, x.spec) == (aval.shape, leaf.spec))
     return [x for x in alike if x is leaf or (any(kind) and _kind(x.name)[-len(kind) :] == kind)]
 
 
-def _peers(leaf: Origin, inputs: Sequence[Origin]) -> list[Origin]:
+def _peers(leaf: SpecOrigin, inputs: Sequence[SpecOrigin]) -> list[SpecOrigin]:
     """The others of its shape."""
     own, shape = _like(leaf, inputs), shape_of(leaf.variable)
     return [x for x in inputs if shape_of(x.variable) == shape and x not in own]
@@ -72,7 +71,7 @@ def _what_it_does(old: Spec, new: Spec) -> str:
 class _Lead:
     """An origin, with what the refused expression makes of it."""
 
-    def __init__(self, origin: Origin, origins: Origins, side: Side) -> None:
+    def __init__(self, origin: SpecOrigin, origins: SpecOrigins, side: Side) -> None:
         self.origin, self._inputs, self._name = origin, origins.inputs, side.name or "An operand"
         self._is_direct = origins.is_an_input(side)
         self._needed_whole = {dim for dim in origins.worked_along(origin) if not origin.spec[dim]}
@@ -106,7 +105,7 @@ class _Lead:
         """None gives up an axis, or moves one away from where others have it."""
         old, origin = self.origin.spec, self.origin
         moved = ((dim, x) for dim, x in enumerate(origin.incoming) if set(x) & set(axes_in(old)))
-        usual = Counter(x.spec for x in self._peers if {*axes_in(x.spec)} == {*axes_in(old)})
+        usual = (x.spec for x in self._peers if {*axes_in(x.spec)} == {*axes_in(old)})
         choices = [_mended(origin, self.wanted), _mended(origin, dict(moved)), *usual]
         return list(filter(self._is_better, dict.fromkeys(choices)))
 
@@ -139,8 +138,8 @@ class _Lead:
         return Suspect(cause, (change,), program)
 
 
-def _leads(meetings: Sequence[Meeting], origins: Origins) -> list[_Lead]:
-    leads: dict[Origin, _Lead] = {}
+def _leads(meetings: Sequence[Meeting], origins: SpecOrigins) -> list[_Lead]:
+    leads: dict[SpecOrigin, _Lead] = {}
     for sides in meetings:
         for side in (x for x in sides if x.array is not None):
             others = [x.axes for x in sides if x.axes and x is not side]
@@ -156,7 +155,7 @@ def _leads(meetings: Sequence[Meeting], origins: Origins) -> list[_Lead]:
 def suspects(answer: Answer, inputs: Sequence[str], cell: str | None) -> Iterator[Suspect]:
     """The likeliest first."""
     if arrays := [x.array for sides in answer.meetings for x in sides if x.array is not None]:
-        leads = _leads(answer.meetings, Origins(answer.frame, arrays, inputs, cell))
+        leads = _leads(answer.meetings, SpecOrigins(answer.frame, arrays, inputs, cell))
         choices = [(lead, spec) for lead in leads for spec in lead.specs()]
         choices.sort(key=lambda choice: choice[0].rank(choice[1]))
         yield from filter(None, (lead.suspect(spec) for lead, spec in choices))

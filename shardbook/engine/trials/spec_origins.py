@@ -9,16 +9,15 @@ from types import FrameType
 from shardbook.engine.diagnosis.scene import Side
 from shardbook.engine.interop import dimensions, jaxprs, unfinished
 from shardbook.engine.interop.aliases import Array, Equation, Var
-from shardbook.engine.interop.dimensions import Marks, shape_of, union
+from shardbook.engine.interop.dimensions import Marks, shape_of
 from shardbook.engine.interop.layouts import typed_spec
-from shardbook.engine.read.causes import constraints
 from shardbook.engine.trace.program import Program
 from shardbook.engine.trace.sites import Attribution, Site, Sites
 from shardbook.model.layout import Spec, axes_in
 
 
 @dataclass(frozen=True, eq=False)
-class Origin:
+class SpecOrigin:
     """An input, or the result of a ``reshard`` or of a call with an ``out_sharding``."""
 
     variable: Var
@@ -33,7 +32,15 @@ class Origin:
         return typed_spec(self.variable.aval)
 
 
-class Origins:
+def _is_given_its_spec(program: Program, site: Site) -> bool:
+    """Its result is that of a ``reshard``, or of a call with an ``out_sharding``."""
+    if not any(x.arg == "out_sharding" for x in getattr(site.call, "keywords", ())):
+        return site.asked is not None
+    run = program.expressions.run_with(site.calls[0], site)
+    return bool(run) and program.expressions.value(run) == (site, site.equation.outvars[0])
+
+
+class SpecOrigins:
     def __init__(
         self,
         frame: FrameType | None,
@@ -42,7 +49,7 @@ class Origins:
         cell: str | None,
     ) -> None:
         """``inputs`` are the program's, in order. ``cell`` is a cell's file."""
-        self._places: list[tuple[Origin, int]] = []
+        self._places: list[tuple[SpecOrigin, int]] = []
         """For each bit of a mark."""
         self._marks: dict[Var, Marks] = {}
         self._given: set[Var] = set()
@@ -51,7 +58,7 @@ class Origins:
         self._used_up = 0
         levels = unfinished.levels_around(frame)
         variables = levels[0].jaxpr.invars[-len(inputs) :] if levels and inputs else []
-        self.inputs = [Origin(*pair) for pair in zip(variables, inputs)]
+        self.inputs = [SpecOrigin(*pair) for pair in zip(variables, inputs)]
         self._marks |= {x.variable: self._marked(x) for x in self.inputs}
         self._given.update(variables)
         # With no step to take it, a value would not count as its expression's.
@@ -64,7 +71,7 @@ class Origins:
             so_far = jaxpr.replace(outvars=[x for x in taken if x in made])
             self._follow(Program("", Sites(so_far, Attribution(cell)), [], [], None, {}))
 
-    def _marked(self, origin: Origin) -> Marks:
+    def _marked(self, origin: SpecOrigin) -> Marks:
         first, rank = len(self._places), len(shape_of(origin.variable))
         self._places += ((origin, dim) for dim in range(rank))
         return tuple(1 << first + dim for dim in range(rank))
@@ -75,7 +82,7 @@ class Origins:
         if outer in self._given:
             self._given.add(inner)
 
-    def _behind(self, mask: int) -> Iterator[tuple[Origin, int]]:
+    def _behind(self, mask: int) -> Iterator[tuple[SpecOrigin, int]]:
         return (self._places[number] for number in dimensions.bits(mask))
 
     def _incoming(self, marks: Marks) -> Spec:
@@ -89,27 +96,27 @@ class Origins:
     def _follow(self, program: Program) -> None:
         def visit(equation: Equation, operands: list[Marks], results: list[Marks]) -> None:
             if results and not jaxprs.bodies(equation):
-                self._used_up |= union(map(union, operands)) & ~union(map(union, results))
+                self._used_up |= dimensions.used_up(operands, results)
             site = program.sites.of(equation)
             if not (site and results) or site.equation.outvars != equation.outvars:
                 return
             if (variable := equation.outvars[0]) not in self._seen:
-                if constraints.written_spec(program, site, is_typed=True) is None:
+                if not _is_given_its_spec(program, site):
                     return
-                origin = Origin(variable, "", (program, site), self._incoming(results[0]))
+                origin = SpecOrigin(variable, "", (program, site), self._incoming(results[0]))
                 self._seen[variable] = self._marked(origin)
             results[0] = self._seen[variable]
 
         dimensions.follow_equations(jaxprs.opened(program.jaxpr).eqns, self._marks, visit)
 
-    def worked_along(self, origin: Origin) -> set[int]:
+    def worked_along(self, origin: SpecOrigin) -> set[int]:
         """Its dimensions that a later step sums, sorts or cuts."""
         return {dim for other, dim in self._behind(self._used_up) if other is origin}
 
     def is_an_input(self, side: Side) -> bool:
         return side.array is not None and unfinished.variable_of(side.array) in self._given
 
-    def of(self, side: Side) -> list[tuple[Origin, int]]:
+    def of(self, side: Side) -> list[tuple[SpecOrigin, int]]:
         """With their dimensions."""
         variable = None if side.array is None else unfinished.variable_of(side.array)
         marks = self._marks.get(variable, ())
