@@ -61,7 +61,8 @@ def explain(
         allow_divergent: Whether to run a collective that only some devices may reach.
         compiler_options: XLA's options, as for ``jax.jit``. They add to the function's own.
         trials: Whether to try the findings' fixes now, which takes up to four more compilations.
-            Without it, or with a ``target``, they wait for ``Report.try_fixes()``.
+            Without it, or with a ``target``, they wait for ``Report.try_fixes()``. Without it,
+            an error's fix is sought only on the line that failed.
 
     Returns:
         The ``Report``. The function's own results are not kept.

@@ -12,6 +12,7 @@ from shardbook.analysis.findings.draft import (
     is_noticeable,
     is_sizeable,
     listed,
+    placed,
     sent_by,
     why_drawn,
     why_merged,
@@ -30,6 +31,7 @@ from shardbook.analysis.findings.weights import (
     why_unlike_its_update,
 )
 from shardbook.model.changes import Respec
+from shardbook.model.layout import axes_in
 from shardbook.model.notation import spec_as_python
 from shardbook.model.observations import (
     Conflict,
@@ -153,7 +155,10 @@ def _misplaced(seen: MissingSplit, record: Record) -> CostlySplit | None:
 
 
 def _cache_behind(seen: MissingSplit, record: Record) -> Crossing | None:
-    caches = (x for x in record.observed(Crossing) if x.cause == "update")
+    """One that has the lost axes, but not where its update does."""
+    inputs = placed(record.with_role("input"))
+    having = {value.name for value, its in inputs if {*seen.axes} <= {*axes_in(its.spec)}}
+    caches = (x for x in record.observed(Crossing) if x.cause == "update" and x.name in having)
     return next(caches, None) if seen.cause == "compiler" else None
 
 
@@ -209,10 +214,8 @@ def repeated_work(record: Record) -> Iterator[Draft]:
         if cache := _cache_behind(seen, record):
             name, fate = cache.name, "is not split as what is written into it"
             why = f"{why_unlike_its_update(cache)} So the steps around it are split to suit it."
-            seen, remedies = (
-                replace(seen, name=name, source=cache.source),
-                cache.remedies + remedies,
-            )
+            seen = replace(seen, name=name, source=cache.source)
+            remedies = (*cache.remedies, *remedies)
         if costly:
             if costly.cause != "batch" and seen.cause == "never made":
                 name, fate = costly.name, f"has {along} on the wrong dimension"

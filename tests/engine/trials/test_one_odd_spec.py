@@ -7,6 +7,7 @@ from jax import lax
 from support import code_in, codes, loud, sent, shaped
 
 import shardbook
+from shardbook.model.observations import FullCopyWarning
 
 D, M = "data", "model"
 
@@ -237,7 +238,10 @@ def test_moments_that_have_only_the_axis_of_zero():
 
 
 def test_a_weight_that_is_asked_to_come_back_otherwise():
-    (finding,) = loud(zero_step((D, M), (M, None)))
+    report = zero_step((D, M), (M, None))
+    if not report._record.observed(FullCopyWarning):
+        pytest.skip("This XLA reshards it without a warning.")
+    (finding,) = loud(report)
     assert "Place" not in finding.fix and "jax.P(None, 'model')" in finding.fix
     assert finding.tried["bytes_sent"][1] == sent(zero_step((D, M), (None, M)))
 

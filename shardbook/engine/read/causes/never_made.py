@@ -20,7 +20,7 @@ from shardbook.engine.read.causes.unsplit_batch import constraints_for_a_batch, 
 from shardbook.engine.read.causes.whole_draws import drawn_in_blocks, is_a_draw
 from shardbook.engine.reflect import syntax
 from shardbook.engine.trace.sites import Site
-from shardbook.model.changes import OutSharding, Remedy, Respec, StandIn
+from shardbook.model.changes import OutSharding, Remedy, StandIn
 from shardbook.model.layout import Spec, axes_in, with_axes
 from shardbook.model.observations import MissingSplit
 from shardbook.model.source import Expression
@@ -114,17 +114,8 @@ def never_made(
         later = constraints_for_a_batch(origins, axes) if is_the_batch else ()
         given: list[Remedy] = [(origins.widened(own, axes), *later)] if own and is_free else []
         if own and given and is_the_batch and _has_the_weights_axes(origins, own, axes):
-            given.insert(
-                0,
-                (
-                    Respec(
-                        "input",
-                        own.name,
-                        with_axes(with_axes(own.spec, None, own.axes), own.dim, axes),
-                    ),
-                    *later,
-                ),
-            )
+            bare = own._replace(spec=with_axes(own.spec, None, own.axes))
+            given.insert(0, (bare.given(axes), *later))
         # Between all pairs, an input's split would be on both sides.
         if not given or sum(1 for mask in marks if mask & marks[dim]) > 1:
             inside = _inside(origins, starts, site, with_axes(spec, dim, axes), dim)
