@@ -58,6 +58,7 @@ class Conflicts:
         self._origins, self._mesh, self._specs = origins, origins.mesh, BatchSpecs(origins)
         # One shard_map has a spec for each operand, and often rows of its own.
         self._voting = [own for own in self._specs.all if not own.is_of_blocks]
+        self._inputs = {own.array for own in self._specs.all if not own.site}
 
     @cached_property
     def _only_returned(self) -> set[Var]:
@@ -154,8 +155,9 @@ class Conflicts:
 
     def _is_surplus(self, over: set[str], collective: Collective, moved: Sequence[Var]) -> bool:
         """Weights alone need go over the batch's axes, and activations alone over the others."""
-        given = (own.array for own in self._specs.all if not own.site)
-        if collective.kind in SWAPS or any(x is array for array in given for x in moved):
+        if collective.kind in SWAPS or not self._inputs.isdisjoint(
+            filter(jaxprs.is_variable, moved)
+        ):
             return True
         if any(union(self._origins.of(x)) & self._specs.of_the_batch for x in moved):
             return not over.isdisjoint(collective.axes)
@@ -167,9 +169,10 @@ class Conflicts:
         """The rows that most specs have are tried first, and then the inputs'."""
         origins, each = self._origins, self._voting
         fullest = max((len(own.rows) for own in each), default=0)
-        whole = dict.fromkeys(x.rows for x in each if len(x.rows) == fullest and not x.is_merged)
-        partial = (x.rows for x in each if not x.is_merged)
-        whole |= dict.fromkeys(_completed(rows, most) for most in [*whole][:1] for rows in partial)
+        written = [x.rows for x in each if not x.is_merged]
+        whole = dict.fromkeys(rows for rows in written if len(rows) == fullest)
+        if first := next(iter(whole), None):
+            whole |= dict.fromkeys(_completed(rows, first) for rows in written)
         split = [rows for rows in whole if any(self._mesh.size(axes) > 1 for _, axes in rows)]
         if not (split and origins.in_results & origins.of_activations):
             return

@@ -240,14 +240,8 @@ class MissingSplits:
             seen = replace(seen, cause="operation", operation=known_as(cut[0]))
             seen = undone(self._origins, seen, causes, *cut)
         # Along a batch's axis, no split of a weight would spare any work.
-        is_open = seen.cause in ("never made", "compiler", "operation")
         if not any(map(self._origins.splits_a_batch, axes)):
-            weights = weights_of(self._origins, sites)
-            # A constraint may rightly undo the split that such a weight gives its product.
-            blamed = weights if is_open else {seen.origin} if seen.cause == "constraint" else ()
-            unmet = Mismatches(self._origins).of_weights(sites, blamed, axes)
-            lacking = weights if is_open else (seen.name,) if seen.cause == "gradient" else ()
-            seen = replace(seen, weights=lacking, unmet=tuple(unmet))
+            seen = self._with_its_weights(seen, sites)
         factor = self._mesh.size(axis for axis in axes if worst in bills[axis].sites)
         return replace(
             seen,
@@ -256,6 +250,22 @@ class MissingSplits:
             surplus_flops=sum(each.surplus_flops for each in sites.values()),
             surplus_bytes=sum(each.surplus_bytes for each in sites.values()),
         )
+
+    def _with_its_weights(
+        self, seen: MissingSplit, sites: Mapping[Site, Repetition]
+    ) -> MissingSplit:
+        if seen.cause == "gradient":
+            return replace(seen, weights=(seen.name,))
+        if seen.cause == "constraint":
+            # It may rightly undo the split that a misplaced weight gives its product.
+            blamed: tuple[str, ...] = (seen.origin,)
+        elif seen.cause in ("never made", "compiler", "operation"):
+            blamed = weights_of(self._origins, sites)
+            seen = replace(seen, weights=blamed)
+        else:
+            return seen
+        unmet = Mismatches(self._origins).of_weights(sites, blamed, seen.axes)
+        return replace(seen, unmet=tuple(unmet))
 
     def _lost(self, losses: list[Loss], axes: tuple[str, ...]) -> MissingSplit:
         again = [x for loss in losses for x in loss.again.values() if not self._is_deliberate(x)]
